@@ -18,10 +18,12 @@ mod interface;
 
 mod listeners;
 mod next;
+mod objects;
 mod table;
 mod tracking;
 
 mod heap;
+mod lookups;
 mod mappings;
 mod order;
 
@@ -35,7 +37,8 @@ extern "C" fn pinhold_hooks_connect_v1(
     listener: Listener,
     reason: &mut *const c_char,
 ) -> Option<Sealer> {
-    let refusal = order::why_calls_are_missed().or_else(|| {
+    order::check();
+    let refusal = tracking::why_given_up().or_else(|| {
         (!listeners::add(listener)).then_some(c"the process has too many copies of pinhold.")
     });
     match refusal {
@@ -55,7 +58,10 @@ extern "C" fn seal(start: usize, end: usize) -> Sealed {
             start: range.start,
             end: range.end,
         },
-        None => Sealed { word: ptr::null(), value: 0, start: 0, end: 0 },
+        None => {
+            let reason = tracking::why_given_up().map_or(0, |it| it.as_ptr().expose_provenance());
+            Sealed { word: ptr::null(), value: reason as u64, start: 0, end: 0 }
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The functions behind ours: the C library's, or those of an allocator that comes after us.
 
-use std::ffi::{CStr, c_int, c_long, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::{mem, ptr};
@@ -78,8 +78,8 @@ static FIRST: [AtomicPtr<c_void>; 2] = [const { AtomicPtr::new(ptr::null_mut()) 
 
 fn first(place: usize, name: &CStr) -> *mut c_void {
     if FIRST[place].load(Relaxed).is_null() {
-        // SAFETY: the name is a C string.
-        FIRST[place].store(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }, Relaxed);
+        // SAFETY: every process has that handle.
+        FIRST[place].store(unsafe { look_up(libc::RTLD_DEFAULT, name) }, Relaxed);
     }
     FIRST[place].load(Relaxed)
 }
@@ -101,6 +101,47 @@ const fn c_name(name: &'static str) -> &'static CStr {
     }
 }
 
+/// glibc's own `dlsym`, asked on behalf of the hooks.
+///
+/// # Safety
+///
+/// `handle` is one that `dlsym` takes.
+#[inline(never)]
+pub(crate) unsafe fn look_up(handle: Address, name: &CStr) -> Address {
+    type Dlsym = unsafe extern "C" fn(Address, *const c_char) -> Address;
+    const OLDEST: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
+    // SAFETY: every glibc has that version of it, with this type. Ours has no version.
+    let found = unsafe {
+        let own = libc::dlvsym(libc::RTLD_DEFAULT, c"dlsym".as_ptr(), OLDEST.as_ptr());
+        mem::transmute::<Address, Dlsym>(own)(handle, name.as_ptr())
+    };
+    // glibc tells who asks from the return address, so the call must not become a jump.
+    std::hint::black_box(found)
+}
+
+/// Where the C library was loaded before us it is not next, and only one who asks for our functions
+/// by name can call them.
+pub(crate) fn behind_us(name: &CStr) -> Address {
+    // SAFETY: every process has both handles.
+    unsafe {
+        match look_up(libc::RTLD_NEXT, name) {
+            next if next.is_null() => look_up(libc::RTLD_DEFAULT, name),
+            next => next,
+        }
+    }
+}
+
+/// The `dlsym` behind ours. It is found apart from the rest, because an allocator behind us may
+/// call it while they are being found.
+pub(crate) fn dlsym() -> Address {
+    // Relaxed: every thread finds the same code.
+    static FOUND: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+    if FOUND.load(Relaxed).is_null() {
+        FOUND.store(behind_us(c"dlsym"), Relaxed);
+    }
+    FOUND.load(Relaxed)
+}
+
 /// The first call finds them all. Starting a thread allocates, so there is only one yet.
 #[cold]
 pub(crate) fn find_all() {
@@ -109,15 +150,7 @@ pub(crate) fn find_all() {
     if BEGUN.swap(true, Relaxed) {
         return;
     }
-    // SAFETY: the name is a C string. Where the C library was loaded before us it is not next, and
-    // only one who asks for our functions by name can call them.
-    let find = |name: &CStr| unsafe {
-        match libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) {
-            next if next.is_null() => libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()),
-            next => next,
-        }
-    };
     // All or none: a `calloc` from `dlsym` would start an allocator that cannot call `mmap` yet.
-    let found: [_; NAMES.len()] = std::array::from_fn(|place| find(NAMES[place]));
+    let found: [_; NAMES.len()] = std::array::from_fn(|place| behind_us(NAMES[place]));
     FOUND.iter().zip(found).for_each(|(place, function)| place.store(function, Relaxed));
 }

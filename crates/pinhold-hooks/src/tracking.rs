@@ -1,9 +1,12 @@
 //! What is tracked, and what each kind of change does to it.
 
+use std::ffi::CStr;
+use std::io::Write;
 use std::ops::Range;
-use std::ptr;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
+use std::{fmt, ptr};
 
 use crate::ranges::Seal;
 use crate::table::Table;
@@ -13,11 +16,50 @@ static MAPPINGS: Table = Table::new();
 
 /// The most that may be registered for `wanted`, and a seal on that.
 pub(crate) fn seal(wanted: &Range<usize>) -> Option<(Range<usize>, Seal)> {
-    HEAP.seal(wanted).or_else(|| {
+    // Relaxed: it only saves the work, and the look below decides.
+    if GIVEN_UP.load(Relaxed) {
+        return None;
+    }
+    let sealed = HEAP.seal(wanted).or_else(|| {
         let (_, seal) = MAPPINGS.seal(wanted)?;
         // The rest of a mapping is not the caller's: another thread may unmap it at any time.
         (!CUT_WITHOUT_LOCK.load(SeqCst) && seal.is_intact()).then(|| (wanted.clone(), seal))
-    })
+    })?;
+    // Pairs with the fence in `give_up`: either that finds this seal, or this finds the flag.
+    fence(SeqCst);
+    (!GIVEN_UP.load(Relaxed)).then_some(sealed)
+}
+
+/// Once set, some calls may go round the hooks, and nothing gets a seal.
+static GIVEN_UP: AtomicBool = AtomicBool::new(false);
+/// The first reason for that. It is not allocated: our own calls to `malloc` and to `free` might
+/// reach different allocators.
+static REASON: OnceLock<[u8; 512]> = OnceLock::new();
+
+/// Breaks every seal for good, before the first call can go round the hooks.
+pub(crate) fn give_up(reason: fmt::Arguments<'_>) {
+    // Release and Acquire: whoever reads `true` comes after the breaking.
+    static DONE: AtomicBool = AtomicBool::new(false);
+    if DONE.load(Acquire) {
+        return;
+    }
+    // Relaxed: the fence orders it.
+    if !GIVEN_UP.swap(true, Relaxed) {
+        let mut text = [0; 512];
+        // A path that is too long is cut short, before the last NUL.
+        let _ = text[..511].as_mut().write_fmt(reason);
+        // Only the first thread comes here, so this waits for nobody, not even after a fork.
+        let _ = REASON.set(text);
+    }
+    fence(SeqCst);
+    for table in [&HEAP, &MAPPINGS] {
+        table.overlapping(&(0..usize::MAX), |range| table.remove(range.start));
+    }
+    DONE.store(true, Release);
+}
+
+pub(crate) fn why_given_up() -> Option<&'static CStr> {
+    CStr::from_bytes_until_nul(REASON.get()?).ok()
 }
 
 /// Listing the rest of a mapping takes time in proportion to its size. Above this size it is paid

@@ -25,6 +25,7 @@ pub(crate) struct Sealed {
     /// An atomic that is never unmapped, or null if the memory is not tracked. While an acquiring
     /// load of it gives `value`, the memory has the pages that it had. It has no value twice.
     pub(crate) word: *const u64,
+    /// Without a word it is 0 or, if the hooks have given up since `Connect`, the reason's address.
     pub(crate) value: u64,
     /// The most that may be registered under the seal.
     pub(crate) start: usize,

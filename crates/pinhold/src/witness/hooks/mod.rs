@@ -2,10 +2,10 @@
 
 mod interface;
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::ops::Range;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::{mem, ptr};
 
 use super::{Seal, Tracker};
@@ -16,8 +16,27 @@ use interface::{CONNECT, Connect, Sealed, Sealer};
 pub(super) fn seal(wanted: &Range<usize>) -> Option<(Range<usize>, Seal)> {
     let Sealed { word, value, start, end } = sealer()(wanted.start, wanted.end);
     // SAFETY: it is null, or an atomic that stays. Under loom there are no hooks.
-    let word = unsafe { word.cast::<crate::sys::sync::atomic::AtomicU64>().as_ref() }?;
-    Some((start..end, Seal { word, value }))
+    let word = unsafe { word.cast::<crate::sys::sync::atomic::AtomicU64>().as_ref() };
+    if word.is_none() && value != 0 {
+        // SAFETY: the hooks have given up, and that is their reason.
+        unsafe { warn(ptr::with_exposed_provenance(value as usize)) };
+    }
+    Some((start..end, Seal { word: word?, value }))
+}
+
+/// Says once why the hooks are not used.
+///
+/// # Safety
+///
+/// `reason` is a C string.
+unsafe fn warn(reason: *const c_char) {
+    // Relaxed: it guards no data. The load keeps later requests from writing to it.
+    static SAID: AtomicBool = AtomicBool::new(false);
+    if !SAID.load(Relaxed) && !SAID.swap(true, Relaxed) {
+        // SAFETY: by the contract.
+        let reason = unsafe { CStr::from_ptr(reason) }.to_string_lossy();
+        say!(Warn, "libpinhold_hooks.so is loaded, but not used: {reason}");
+    }
 }
 
 /// The answer never changes, since hooks that are loaded later are of no use. There is no `Once`,
@@ -55,11 +74,8 @@ fn connect() -> Option<Sealer> {
     let sealer = connect?(listen, &mut reason);
     match sealer {
         Some(_) => say!(Debug, "the hooks track malloc and mmap"),
-        None => {
-            // SAFETY: it is a string that stays.
-            let reason = unsafe { CStr::from_ptr(reason) }.to_string_lossy();
-            say!(Warn, "libpinhold_hooks.so is loaded, but not used: {reason}");
-        }
+        // SAFETY: it is a string that stays.
+        None => unsafe { warn(reason) },
     }
     sealer
 }
