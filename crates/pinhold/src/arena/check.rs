@@ -54,6 +54,9 @@ impl Arena {
 }
 
 fn check_clients(client: Client<'_>) -> Result<()> {
+    // No arena has had half as many clients as there are numbers. Past the last, ids come again.
+    let serials = client.header().census.serials.get();
+    ensure!(serials < ClientId::SERIALS / 2, "the count of clients, {serials}, is false");
     for (index, seat) in client.seats().iter().enumerate() {
         let id = ClientId(seat.client.get());
         let is_known = || index < client.used_seats().len() && is_issued(client, id);

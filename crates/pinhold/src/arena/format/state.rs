@@ -98,6 +98,8 @@ pub(crate) struct ClientId(pub(crate) u64);
 
 impl ClientId {
     pub(crate) const SEAT_BITS: u32 = 16;
+    /// How many serial numbers there are.
+    pub(crate) const SERIALS: u64 = 1 << (DETAIL_BITS - Self::SEAT_BITS);
     /// The seat of a client that has none yet.
     pub(crate) const NO_SEAT: usize = (1 << Self::SEAT_BITS) - 1;
 
