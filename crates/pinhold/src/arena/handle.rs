@@ -7,8 +7,8 @@ use super::format::state::{DETAIL_BITS, Ticket};
 use super::format::{LINE, LINE_BITS};
 use crate::{Error, ErrorKind, Result};
 
-/// The ticket is on top, and starts inside a byte. A claim exchanges a state with no lock, perhaps
-/// just after its slab became other data, so no eight bytes of a handle may read as that state.
+/// The ticket is on top, and starts inside a byte. A client of the first release claims with no
+/// guard against a slab's end, so no eight bytes of a handle may read as the state that it seeks.
 const TICKET_SHIFT: u32 = 128 - DETAIL_BITS;
 const ID_BITS: u32 = TICKET_SHIFT - LINE_BITS;
 

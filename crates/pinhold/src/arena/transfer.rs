@@ -129,10 +129,15 @@ impl Arena {
     /// others get [`ErrorKind::StaleHandle`].
     pub fn claim(&self, handle: Handle) -> Result<Block> {
         self.member().with_local(|client, local| {
-            let spot = self.named_by(handle, Kind::Exported)?;
-            if !spot.record.change(Kind::Exported.with(handle.ticket().0), client.id.owns()) {
-                return Err(self.stale(handle, Kind::Exported));
-            }
+            handle.check(self.geometry())?;
+            let take = |spot| {
+                let spot = self.named_by(handle, Kind::Exported, spot)?;
+                let won =
+                    spot.record.change(Kind::Exported.with(handle.ticket().0), client.id.owns());
+                if won { Ok(spot) } else { Err(self.stale(handle, Kind::Exported)) }
+            };
+            let spot =
+                client.with_true_spot(handle.offset(), |line| local.hold(client, line), take)?;
             let len = length_of(spot)?;
             let class = self.shelf_for(spot.offset, Class::of(spot.capacity));
             // SAFETY: it is inside the arena, and the exchange made it ours alone.
@@ -146,7 +151,7 @@ impl Arena {
             handle.check(self.geometry())?;
             let _locked =
                 client.heap(self.geometry().sub_pool_at(handle.offset()), Patience::Full)?;
-            let spot = self.named_by(handle, Kind::Frozen)?;
+            let spot = self.named_by(handle, Kind::Frozen, client.segment.spot(handle.offset()))?;
             let (bytes, line) = (spot.offset..spot.offset + length_of(spot)?, spot.frozen_line());
             let (hold, ticket) = (local.hold(client, line)?, Some(handle.ticket()));
             self.member().retain(local);
@@ -156,10 +161,8 @@ impl Arena {
         self.member().outlast_fork().map(|()| view)
     }
 
-    /// The block that was in the state that a handle names, a moment ago.
-    fn named_by(&self, handle: Handle, kind: Kind) -> Result<Spot<'_>> {
-        handle.check(self.geometry())?;
-        let spot = self.member().segment.spot(handle.offset());
+    /// `spot`, if it is in the state that a handle names. Its record must be a true one.
+    fn named_by<'a>(&self, handle: Handle, kind: Kind, spot: Option<Spot<'a>>) -> Result<Spot<'a>> {
         let spot = spot.map(|spot| (spot, spot.record.state()));
         match spot.filter(|(_, state)| state.detail() == handle.ticket().0) {
             Some((spot, state)) if state.kind() == kind => Ok(spot),

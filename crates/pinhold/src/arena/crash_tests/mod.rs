@@ -1,5 +1,6 @@
 //! Kills a real process before each write of each protocol, and then the process that recovers.
 
+mod forgeries;
 mod races;
 mod scenes;
 mod stops;

@@ -23,7 +23,7 @@ fn a_lookup_that_holds_a_stale_line_keeps_no_frozen_block() {
     });
 }
 
-/// A claim that lost may still exchange a word where the record was, and a handle may lie there.
+/// A claim of the first release may still exchange a word where the record was, and a handle may lie there.
 #[test]
 fn no_part_of_a_handle_reads_as_its_blocks_state() {
     let arena = Arena::anonymous().size(1 << 20).create().unwrap();

@@ -4,6 +4,7 @@
 //! state of each block. Every step changes it in one write. The free lists, the lists of slabs and
 //! their bitmaps are derived, and whoever takes a lock over from the dead builds them afresh.
 
+mod claim;
 mod extent;
 mod slab;
 mod span;
@@ -17,10 +18,10 @@ use super::format::layout::{Page, Record, SubPool};
 use super::format::state::{Kind, State};
 use super::format::{LINE, PAGE};
 use super::shared::holds::FROZEN;
-use super::shared::lock::{Guard, Patience};
+use super::shared::lock::{Guard, Patience, unless_busy};
 use super::shared::segment::Segment;
 use super::shared::{Client, damaged};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 pub(super) use extent::{bin_of, filled_bin};
 pub(super) use slab::Slab;
 pub(super) use walk::Extent;
@@ -139,25 +140,26 @@ impl<'a> Client<'a> {
     }
 
     /// Frees the block at `offset` if it is in `state`, and says whether it was. It does not wait
-    /// for a stopped client, but leaves the block to a sweep.
+    /// for a stopped client, but leaves the block to a sweep. So the block must be known to exist,
+    /// or that would write to what may be a user's bytes.
     #[inline]
     pub(crate) fn free(self, offset: usize, state: State) -> Result<bool> {
-        let sub_pool = self.geometry.sub_pool_at(offset);
-        match self.heap(sub_pool, Patience::Brief) {
-            Ok(heap) => match self.segment.spot(offset).filter(|spot| spot.record.state() == state)
-            {
-                Some(spot) => heap.release(spot).map(|()| true),
-                None => Ok(false),
-            },
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                let spot = self.segment.spot(offset);
-                let abandoned =
-                    spot.is_some_and(|spot| spot.record.change(state, State::ABANDONED));
-                self.sub_pools()[sub_pool].littered.set(1);
-                Ok(abandoned)
-            }
-            Err(error) => Err(error),
+        if let Some(was) = self.free_unless_busy(offset, state)? {
+            return Ok(was);
         }
+        let spot = self.segment.spot(offset);
+        let abandoned = spot.is_some_and(|spot| spot.record.change(state, State::ABANDONED));
+        self.sub_pools()[self.geometry.sub_pool_at(offset)].littered.set(1);
+        Ok(abandoned)
+    }
+
+    /// The same for a block that may be gone. `None` means that its sub-pool was busy.
+    #[inline]
+    pub(crate) fn free_unless_busy(self, offset: usize, state: State) -> Result<Option<bool>> {
+        let heap = self.heap(self.geometry.sub_pool_at(offset), Patience::Brief);
+        let Some(heap) = unless_busy(heap)? else { return Ok(None) };
+        let spot = self.segment.spot(offset).filter(|spot| spot.record.state() == state);
+        spot.map(|spot| heap.release(spot)).transpose().map(|freed| Some(freed.is_some()))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::arena::shared::segment::Segment;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Slab<'a> {
-    first: u32,
+    pub(super) first: u32,
     pub(crate) page: &'a Page,
     pub(crate) class: Class,
     /// From 1 to 64 of them.
@@ -135,6 +135,9 @@ impl<'a> Heap<'a> {
             return Err(self.damaged());
         }
         self.unlink(list, slab.page)?;
+        if self.keep_if_held(slab) {
+            return Ok(());
+        }
         slab.page.record.set_state(State::BLANK);
         self.release_pages(first)
     }

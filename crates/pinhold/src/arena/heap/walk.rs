@@ -115,7 +115,7 @@ impl<'a> Heap<'a> {
         Ok(())
     }
 
-    /// Says whether the slab is empty instead.
+    /// Says whether the slab is to be freed instead.
     fn relist_slab(&self, first: u32) -> Result<bool> {
         let slab = self.slab(first)?;
         let free = slab.blank_slots();
@@ -123,7 +123,7 @@ impl<'a> Heap<'a> {
         if free != 0 && free != slab.all_slots() {
             self.link(&self.head.slabs[slab.class.index()], first, slab.page)?;
         }
-        Ok(free == slab.all_slots())
+        Ok(free == slab.all_slots() && !self.keep_if_held(slab))
     }
 
     /// A seized block is either still owned or already free: the lock has been held ever since.

@@ -180,14 +180,9 @@ impl<'a> Writer<'a> {
             self.head.retired.set(0);
             let mut kept = 0;
             for entry in entries {
-                if held.contains(entry.line) {
+                if held.contains(entry.line) || !self.free_blocks(&entry)? {
                     self.retire(&entry);
                     kept += 1;
-                    continue;
-                }
-                // The value's block first: repair finds it through the key's.
-                for offset in entry.blocks() {
-                    self.client.free(offset, entry.state())?;
                 }
             }
             // What has to be looked at again puts the next time off, which spreads its cost.
@@ -201,6 +196,20 @@ impl<'a> Writer<'a> {
         }
         self.guard.set_needs_repair(false);
         Ok(())
+    }
+
+    /// Frees the blocks of an entry, and says whether it could.
+    fn free_blocks(&self, entry: &Entry<'_>) -> Result<bool> {
+        let (mut blocks, state) = (entry.blocks(), entry.state());
+        let with_key = blocks.next_back().expect("an entry has a block");
+        // The value's block first: repair finds it through the key's. So a writer that was killed
+        // may have freed that one already, and only its sub-pool's lock can tell.
+        if let Some(value) = blocks.next()
+            && self.client.free_unless_busy(value, state)?.is_none()
+        {
+            return Ok(false);
+        }
+        self.client.free(with_key, state).map(|_| true)
     }
 
     fn drop_tables(&self) -> Result<()> {
