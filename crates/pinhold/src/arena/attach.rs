@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex};
 
 use super::Arena;
 use crate::domain::{Core, Held, Need, Order, Request, Scan, Share, Tenant};
+use crate::sys::callback::Hush;
 use crate::sys::sync::lock;
+use crate::sys::timed::TimedLock;
 use crate::sys::{page_size, page_span};
 use crate::{Access, ByteSize, Domain, Error, ErrorKind, Hold, Registrar, Result};
 
@@ -43,7 +45,7 @@ struct Windows {
     access: Access,
     window: usize,
     /// Held while registering, so that threads share a region. As a tenant, it never takes it.
-    registering: Mutex<()>,
+    registering: TimedLock,
     /// The least recently used first, roughly.
     regions: Mutex<VecDeque<Share>>,
     arena: Arena,
@@ -88,7 +90,7 @@ impl Arena {
             domain: domain.core.clone(),
             access,
             window: 1 << window.max(page_size()).ilog2(),
-            registering: Mutex::default(),
+            registering: TimedLock::default(),
             regions: Mutex::default(),
             arena: self.clone(),
         });
@@ -173,12 +175,14 @@ impl Windows {
 
     #[cold]
     fn miss(&self, offsets: &Range<usize>) -> Result<Held> {
-        let _one_at_a_time = lock(&self.registering);
+        let (device, _hush) = (&self.domain.device, Hush::new());
+        device.check_caller()?;
+        let one_at_a_time = self.registering.take(device.budget.patience());
+        let _one_at_a_time = one_at_a_time.ok_or_else(|| device.stuck())?;
         if let Some(held) = self.find(offsets) {
             return Ok(held);
         }
-        let (device, wide) = (&self.domain.device, self.around(offsets));
-        let pages = page_span(offsets.start, offsets.len());
+        let (wide, pages) = (self.around(offsets), page_span(offsets.start, offsets.len()));
         if wide != pages && wide.len() <= device.limits.max_region_len().min(device.budget.limit())
         {
             match self.register(wide) {
@@ -195,10 +199,38 @@ impl Windows {
         // SAFETY: `arena` keeps the range mapped, and whoever attached it allowed this access.
         let request = unsafe { Request::new(&domain.account, start, offsets.len(), self.access) };
         let share = Share::new(&domain.device, domain.device.pin(request)?, 0);
-        domain.list(&share);
-        let held = share.clone().into();
-        lock(&self.regions).push_back(share);
-        Ok(held)
+        // A waiter says that it needs room, and then takes this lock to ask for some. So either it
+        // finds this region, or the region is not kept, and ends with its hold.
+        let mut regions = lock(&self.regions);
+        if !domain.device.is_room_awaited() {
+            domain.list(&share);
+            regions.push_back(share.clone());
+        }
+        Ok(share.into())
+    }
+
+    /// Ends idle regions that cost `bytes`, if there are enough. Returns what they cost.
+    fn evict(&self, bytes: usize) -> usize {
+        let (mut regions, scan) = (lock(&self.regions), Scan::now());
+        let (count, mut leaving, mut freed) = (regions.len(), Vec::new(), 0);
+        // The first lap spares what was used since the last time.
+        for step in 0..2 * count {
+            let Some(share) = regions.pop_front_if(|_| freed < bytes) else { break };
+            if share.state.take_recent() && step < count || !share.seems_idle(1, &scan) {
+                regions.push_back(share);
+            } else {
+                freed += share.cost();
+                leaving.push(share);
+            }
+        }
+        if freed < bytes && self.domain.device.is_room_awaited() {
+            // Dropping a hold tells nobody, but a retired region ends with its last one.
+            leaving.extend(regions.drain(..));
+        }
+        drop(regions);
+        // Failures are logged and counted.
+        let _ = self.domain.retire(leaving);
+        freed
     }
 }
 
@@ -208,26 +240,14 @@ impl Tenant for Windows {
         if !device.can_help(need) {
             return 0;
         }
-        let (mut regions, scan) = (lock(&self.regions), Scan::now());
-        let (count, mut leaving, mut freed) = (regions.len(), Vec::new(), 0);
-        // The first lap spares what was used since the last time.
-        for step in 0..2 * count {
-            let Some(share) = regions.pop_front_if(|_| freed < need.bytes) else { break };
-            if share.state.take_recent() && step < count || !share.seems_idle(1, &scan) {
-                regions.push_back(share);
-            } else {
-                freed += share.cost();
-                leaving.push(share);
+        loop {
+            let refunds = device.budget.refunds();
+            let freed = self.evict(need.bytes);
+            // If all that left was held just then, the caller would take that for the end of the room.
+            if freed == 0 || device.budget.refunds() != refunds {
+                return freed;
             }
         }
-        if freed < need.bytes && device.is_room_awaited() {
-            // Dropping a hold tells nobody, but a retired region ends with its last one.
-            leaving.extend(regions.drain(..));
-        }
-        drop(regions);
-        // Failures are logged and counted.
-        let _ = self.domain.retire(leaving);
-        freed
     }
 
     fn vacate(&self, domain: u64, pages: &Range<usize>) {

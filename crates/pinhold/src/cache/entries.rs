@@ -3,12 +3,11 @@
 //! Hits never come here. The lock is never held across a call to the registrar: entries that leave
 //! are collected in a [`Batch`], which deregisters them after the lock is released.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::{MutexGuard, PoisonError};
 
 use super::flight::Flight;
 use super::shared::Shared;
@@ -16,22 +15,12 @@ use crate::Result;
 use crate::domain::{Cached, Scan, Share};
 use crate::sys::callback::Hush;
 use crate::sys::sync::lock;
+use crate::sys::timed;
 use crate::witness::{Log, Lost, Monitor, Tracker, Witness};
 
 /// After a search through all entries, one request goes uncached for each this many. So a cache
 /// that is full of held regions costs a request no more steps than this, however large it is.
 const STEPS_PER_REQUEST: usize = 256;
-
-thread_local! {
-    /// How many batches, of any cache, this thread is inside.
-    static DEPTH: Cell<u32> = const { Cell::new(0) };
-}
-
-/// Whether the caller is a registrar in the middle of a batch. Others may be waiting for that
-/// batch, so to wait for theirs could close a circle.
-pub(super) fn is_deregistering() -> bool {
-    DEPTH.get() > 0
-}
 
 #[derive(Default)]
 pub(super) struct Entries {
@@ -262,14 +251,16 @@ impl Locked<'_> {
         }
     }
 
-    /// Waits, without the lock, while `busy`. No entry may have left under it.
-    pub(super) fn sleep(mut self, busy: impl Fn(&Entries) -> bool) -> Self {
+    /// Releases the lock, and waits while `busy`. No entry may have left under it. It fails if the
+    /// other thread's call to the registrar does not end.
+    pub(super) fn sleep(mut self, busy: impl Fn(&Entries) -> bool) -> Result<()> {
         debug_assert!(self.leaving.is_empty());
+        let Shared { changed, domain, .. } = self.shared;
         self.entries.sleepers += 1;
-        let woken = self.shared.changed.wait_while(self.entries, |entries| busy(entries));
-        self.entries = woken.unwrap_or_else(PoisonError::into_inner);
-        self.entries.sleepers -= 1;
-        self
+        let patience = domain.device.budget.patience();
+        let (mut entries, has_ended) = timed::wait_while(changed, self.entries, patience, busy);
+        entries.sleepers -= 1;
+        if has_ended { Ok(()) } else { Err(domain.device.stuck()) }
     }
 
     /// Releases the lock, and deregisters the entries that have left. Those that are held follow
@@ -282,19 +273,19 @@ impl Locked<'_> {
         let batch = self.serial();
         self.entries.batches.push(batch);
         drop(self);
-        DEPTH.set(DEPTH.get() + 1);
         let _hush = Hush::new();
         let _batch = Batch(shared, batch);
         Share::retire(leaving)
     }
 
-    /// The same, and also waits for the batches that other threads began earlier.
+    /// The same, and also waits for the batches that other threads began earlier, unless the
+    /// caller is a registrar that those may be waiting for.
     pub(super) fn finish_all(self) -> Result<()> {
         let (shared, serial) = (self.shared, self.entries.next_serial);
-        let wait = !self.entries.batches.is_empty() && !is_deregistering();
+        let wait = !self.entries.batches.is_empty() && shared.domain.device.may_wait();
         let result = self.finish();
         if wait {
-            shared.lock().sleep(|entries| entries.batches.iter().any(|&batch| batch <= serial));
+            shared.lock().sleep(|entries| entries.batches.iter().any(|&batch| batch <= serial))?;
         }
         result
     }
@@ -305,7 +296,6 @@ struct Batch<'a>(&'a Shared, u64);
 
 impl Drop for Batch<'_> {
     fn drop(&mut self) {
-        DEPTH.set(DEPTH.get() - 1);
         let mut locked = self.0.lock();
         locked.entries.batches.retain(|&batch| batch != self.1);
         locked.wake_sleepers();

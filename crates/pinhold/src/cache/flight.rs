@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::entries::Locked;
 use super::plan::{Miss, overlap, pages, within};
 use super::shared::Shared;
-use crate::Access;
+use crate::{Access, Result};
 
 pub(super) struct Flight {
     serial: u64,
@@ -37,17 +37,17 @@ impl Flight {
 impl<'a> Locked<'a> {
     /// Gives the lock back if no flight will serve `miss` or is in its way. Otherwise it waits for
     /// that flight's end.
-    pub(super) fn unless_in_flight(self, miss: &Miss) -> Option<Self> {
+    pub(super) fn unless_in_flight(self, miss: &Miss) -> Result<Option<Self>> {
         let exclusive = !self.shared.domain.device.limits.allows_overlap();
         let in_the_way = |flight: &&Flight| {
             flight.will_serve(miss)
                 || exclusive && overlap(&pages(&flight.range), &pages(&miss.asked))
         };
         let Some(serial) = self.entries.flights.iter().find(in_the_way).map(|f| f.serial) else {
-            return Some(self);
+            return Ok(Some(self));
         };
-        self.sleep(|entries| entries.flights.iter().any(|flight| flight.serial == serial));
-        None
+        self.sleep(|entries| entries.flights.iter().any(|flight| flight.serial == serial))?;
+        Ok(None)
     }
 
     /// Starts a flight. The lock must be released before the result is dropped.

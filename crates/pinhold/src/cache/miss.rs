@@ -82,7 +82,7 @@ impl Shared {
                 return Ok(Some(held));
             }
         };
-        let Some(mut locked) = self.lock().unless_in_flight(miss) else { return Ok(None) };
+        let Some(mut locked) = self.lock().unless_in_flight(miss)? else { return Ok(None) };
         let others_landed = self.counts.misses.load(Relaxed) != misses;
         locked.sweep();
         let range = self.widen(&locked, miss, &witness, &bounds);

@@ -7,19 +7,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::entries::is_deregistering;
 use super::shared::Shared;
 use crate::sys::background;
 use crate::sys::callback::{Hush, say};
 use crate::sys::fork::PerProcess;
 use crate::sys::sync::lock;
+use crate::sys::timed::TimedLock;
 use crate::witness::ENDINGS;
 
 /// The rest between sweeps, in which frees pile up into one batch and make no system call.
 const REST: Duration = Duration::from_millis(1);
 
-/// The reaper holds the lock while it sweeps the cache, so taking the cache out also waits for that.
-type Seat = Arc<Mutex<Option<Arc<Shared>>>>;
+/// A cache, as the reaper has it.
+struct Seat {
+    cache: Mutex<Option<Arc<Shared>>>,
+    /// The reaper holds it for as long as it has a count of the cache.
+    sweeping: TimedLock,
+}
 
 #[derive(Default)]
 struct Reaper {
@@ -27,7 +31,7 @@ struct Reaper {
     started: AtomicBool,
     has_failed: AtomicBool,
     /// By the number of the cache.
-    seats: Mutex<BTreeMap<u64, Seat>>,
+    seats: Mutex<BTreeMap<u64, Arc<Seat>>>,
 }
 
 static REAPER: PerProcess<Reaper> = PerProcess::new();
@@ -53,7 +57,9 @@ impl Reaper {
             let seats: Vec<_> = lock(&self.seats).values().cloned().collect();
             for seat in seats {
                 let _hush = Hush::new();
-                if let Some(shared) = &*lock(&seat) {
+                let _sweeping = seat.sweeping.take(Duration::MAX);
+                let cache = lock(&seat.cache).clone();
+                if let Some(shared) = cache {
                     let mut locked = shared.lock();
                     locked.sweep();
                     // A failure is logged and counted, and there is no caller to tell.
@@ -70,16 +76,19 @@ pub(super) struct Enrolment(u64);
 
 impl Enrolment {
     pub(super) fn new(shared: &Arc<Shared>) -> Self {
-        lock(&REAPER.get().seats).insert(shared.id, Arc::new(Mutex::new(Some(shared.clone()))));
+        let seat = Seat { cache: Mutex::new(Some(shared.clone())), sweeping: TimedLock::default() };
+        lock(&REAPER.get().seats).insert(shared.id, Arc::new(seat));
         Self(shared.id)
     }
 
     /// When this returns, the reaper has let go of the cache for good. A registrar that drops a
-    /// cache cannot wait for that, since it may be running on the reaper's own thread.
+    /// cache may not be able to wait for that, since the reaper may be waiting for it.
     pub(super) fn end(&self) {
-        let seat = lock(&REAPER.get().seats).remove(&self.0);
-        if let Some(seat) = seat.filter(|_| !is_deregistering()) {
-            *lock(&seat) = None;
+        let Some(seat) = lock(&REAPER.get().seats).remove(&self.0) else { return };
+        let cache = lock(&seat.cache).take();
+        if let Some(device) = cache.as_ref().map(|it| &it.domain.device).filter(|it| it.may_wait())
+        {
+            seat.sweeping.take(device.budget.patience());
         }
     }
 }

@@ -5,12 +5,14 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use super::queue::Queue;
 use crate::sys::callback::Hush;
 use crate::sys::fork::Generation;
 use crate::sys::limits;
 use crate::sys::sync::lock;
+use crate::sys::timed::TimedLock;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 pub(super) const RAISE_MEMLOCK: &str =
@@ -39,7 +41,7 @@ struct Shared {
     refunds: AtomicU64,
     tenants: Mutex<Vec<(Order, Weak<dyn Tenant>)>>,
     /// Held while regions are given up, so that nobody fails for bytes that are on their way back.
-    reclaiming: Mutex<()>,
+    reclaiming: TimedLock,
     queue: Queue,
 }
 
@@ -92,7 +94,7 @@ impl Budget {
             refusals: AtomicU64::new(0),
             refunds: AtomicU64::new(0),
             tenants: Mutex::default(),
-            reclaiming: Mutex::default(),
+            reclaiming: TimedLock::default(),
             queue: Queue::default(),
         }))
     }
@@ -169,8 +171,15 @@ impl Budget {
     /// Runs `work`, which ends idle regions. A request that lacks room meanwhile waits for it.
     pub(crate) fn giving_up<T>(&self, work: impl FnOnce() -> T) -> T {
         let _hush = Hush::new();
-        let _one_at_a_time = lock(&self.0.reclaiming);
+        // The lock only spares requests a needless failure, so `work` is right without it.
+        let _one_at_a_time = self.0.reclaiming.take(self.patience());
         work()
+    }
+
+    /// How long a thread waits for one call that another makes to a registrar. It is far more than
+    /// pinning or unpinning all that is charged could take.
+    pub(crate) fn patience(&self) -> Duration {
+        Duration::from_secs(10 + (self.pinned() >> 26) as u64)
     }
 
     /// How many regions have ended. While it moves, a refused request may still fit.

@@ -1,7 +1,6 @@
 //! Calling the registrar: the budget, its limits, its thread, and what its failures mean.
 
 use std::any::Any;
-use std::cell::Cell;
 use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::ptr::NonNull;
@@ -9,10 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
-use super::budget::{Account, Budget, Charge, Need, RAISE_MEMLOCK};
+use super::budget::{Account, Budget, Charge, Need, RAISE_MEMLOCK, Tenant};
 use super::erased::{AnyKey, AnyRegistrar};
 use super::grants::Grants;
 use super::queue::Ticket;
+use super::reentry;
 use crate::registrar::{LeftRegistered, Limits, in_own_words};
 use crate::sys::callback::{Hush, caught, say, when_unlocked};
 use crate::sys::fork::Generation;
@@ -23,11 +23,6 @@ use crate::{Access, ByteSize, Error, ErrorKind, Registrar, Result};
 
 /// How often a request tries again while others keep taking the room that it makes.
 const ROUNDS: u32 = 32;
-
-thread_local! {
-    /// The number of the budget for which this thread is inside a registrar, or 0.
-    static SERVING: Cell<usize> = const { Cell::new(0) };
-}
 
 /// A range that is registered.
 pub(crate) struct Pinned {
@@ -169,7 +164,29 @@ impl Device {
     /// The same, and refuses a registrar that calls back: its request would wait for its own end.
     pub(crate) fn check_caller(&self) -> Result<()> {
         self.check_process()?;
-        if SERVING.get() == self.budget.id() { Err(CALLED_BACK) } else { Ok(()) }
+        if self.may_wait() { Ok(()) } else { Err(CALLED_BACK) }
+    }
+
+    /// Whether this thread may wait for others' calls to the registrar, and make its own.
+    pub(crate) fn may_wait(&self) -> bool {
+        reentry::may_enter(self.budget.id())
+    }
+
+    /// The error of a wait for another thread's call that outlasted [`Budget::patience`].
+    pub(crate) fn stuck(&self) -> Error {
+        let message = format!(
+            "gave up after {:?} on another thread's call to {}. If that call waits for this \
+             thread, the registrar has called back through it. Give this thread a domain with a \
+             budget of its own.",
+            self.budget.patience(),
+            self.name
+        );
+        Error::new(ErrorKind::TimedOut, message)
+    }
+
+    /// How many calls to the registrar have failed.
+    pub(crate) fn failures(&self) -> u64 {
+        self.counts.failures.load(Relaxed)
     }
 
     /// Whether this thread may register now.
@@ -199,14 +216,13 @@ impl Device {
     /// Calls the registrar. Neither its panic nor any code in its error gets out of here.
     fn call<T>(&self, call: impl FnOnce(&dyn AnyRegistrar) -> io::Result<T>) -> io::Result<T> {
         let _hush = Hush::new();
-        let outer = SERVING.replace(self.budget.id());
-        let result = caught(|| call(&**self.registrar).map_err(in_own_words));
-        SERVING.set(outer);
-        result?
+        let guarded = || caught(|| call(&**self.registrar).map_err(in_own_words));
+        reentry::inside_registrar(self.budget.id(), guarded)?
     }
 
     /// What a region would cost against the budget.
     pub(crate) fn cost(&self, start: usize, len: usize) -> Result<usize> {
+        self.check_caller()?;
         self.call(|registrar| Ok(registrar.cost(start, len)))
             .map_err(|error| self.explain(len, Failure::Registrar(error)))
     }
@@ -225,15 +241,16 @@ impl Device {
         )))
     }
 
-    /// For a registrar that refuses overlaps, ends the idle regions on the range's pages.
-    fn clear_the_way(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        let pages = page_span(start.addr().get(), len);
-        if !self.grants.would_overlap(&pages) {
+    /// Notes the range as the registrar's. For one that refuses overlaps, it first ends the idle
+    /// regions on the range's pages.
+    fn grant(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<()> {
+        if self.grants.add(start, len, access) {
             return Ok(());
         }
+        let pages = page_span(start.addr().get(), len);
         self.budget.tenants().for_each(|tenant| tenant.vacate(self.id, &pages));
         self.run_deferred();
-        if !self.grants.would_overlap(&pages) {
+        if self.grants.add(start, len, access) {
             return Ok(());
         }
         let message = format!(
@@ -248,8 +265,8 @@ impl Device {
         let Request { account, start, len, access, .. } = *request;
         self.check_thread().and_then(|()| self.check_len(len)).map_err(Failure::Final)?;
         self.run_deferred();
-        self.clear_the_way(start, len).map_err(Failure::Final)?;
         let cost = self.cost(start.addr().get(), len).map_err(Failure::Final)?;
+        self.grant(start, len, access).map_err(Failure::Final)?;
         let regions = &self.counts.regions;
         let mut failure = Failure::Budget(cost);
         let charge = account.charge(cost, || {
@@ -257,11 +274,11 @@ impl Device {
             let one_more = |count| (count < self.limits.max_regions()).then_some(count + 1);
             regions.fetch_update(Relaxed, Relaxed, one_more).is_ok()
         });
-        let charge = charge.ok_or(failure)?;
+        let charge =
+            charge.ok_or(failure).inspect_err(|_| self.grants.remove(start, len, access))?;
         // SAFETY: `Request`'s constructors hold the caller to this contract.
         match self.call(|registrar| unsafe { registrar.register(start, len, access) }) {
             Ok(key) => {
-                self.grants.add(start, len, access);
                 self.counts.registrations.fetch_add(1, Relaxed);
                 self.counts.pinned_bytes.fetch_add(cost, Relaxed);
                 say!(Debug, "registered {} at {start:p} with {}", ByteSize(len), self.name);
@@ -269,12 +286,12 @@ impl Device {
                 Ok(Pinned { start, len, access, key, charge: Some(charge), mapping })
             }
             Err(error) if error.get_ref().is_some_and(|inner| inner.is::<LeftRegistered>()) => {
-                self.grants.add(start, len, access);
                 self.counts.pinned_bytes.fetch_add(cost, Relaxed);
                 Err(Failure::Final(self.leak(charge, request.mapping.take(), &error)))
             }
             Err(error) => {
                 self.counts.failures.fetch_add(1, Relaxed);
+                self.grants.remove(start, len, access);
                 regions.fetch_sub(1, Relaxed);
                 charge.cancel();
                 Err(Failure::Registrar(error))
@@ -361,7 +378,7 @@ impl Device {
     }
 
     /// Ends a registration, now if this thread may call the registrar.
-    pub(super) fn unpin(&self, pinned: Pinned) -> Result<()> {
+    pub(super) fn unpin(self: Arc<Self>, pinned: Pinned) -> Result<()> {
         if pinned.charge.is_some() && !self.limits.allows_this_thread() {
             let mut deferred = lock(&self.deferred);
             deferred.push(pinned);
@@ -371,6 +388,15 @@ impl Device {
             self.budget.queue().wake();
             return Err(DEFERRED);
         }
+        if pinned.charge.is_some() && !self.may_wait() {
+            // The registrar may hold a lock of its own, which its `deregister` would wait for.
+            reentry::outside_registrars(Box::new(move || drop(self.deregister(pinned))));
+            return Err(POSTPONED);
+        }
+        self.deregister(pinned)
+    }
+
+    fn deregister(&self, pinned: Pinned) -> Result<()> {
         let Pinned { start, len, access, key, charge, mapping } = pinned;
         let Some(charge) = charge else {
             when_unlocked("drop the key of an adopted region", || drop(key));
@@ -408,23 +434,45 @@ impl Device {
 
     /// Runs the deregistrations that waited for the registrar's thread, if this is it.
     pub(crate) fn run_deferred(&self) {
-        if self.limits.is_single_threaded() && self.limits.allows_this_thread() {
-            let mut deferred = lock(&self.deferred);
-            let due = mem::take(&mut *deferred);
-            self.counts.deferred.store(0, Relaxed);
-            drop(deferred);
-            for pinned in due {
-                // A failure is logged and counted, and is no fault of the caller's request.
-                let _ = self.unpin(pinned);
-            }
+        if self.is_own_thread() && self.may_wait() {
+            self.deregister_deferred();
         }
+    }
+
+    fn is_own_thread(&self) -> bool {
+        self.limits.is_single_threaded() && self.limits.allows_this_thread()
+    }
+
+    /// Returns what they cost.
+    fn deregister_deferred(&self) -> usize {
+        let mut deferred = lock(&self.deferred);
+        let due = mem::take(&mut *deferred);
+        self.counts.deferred.store(0, Relaxed);
+        drop(deferred);
+        // A failure is logged and counted, and is no fault of the caller's request.
+        let freed =
+            |pinned: Pinned| Some(pinned.cost()).filter(|_| self.deregister(pinned).is_ok());
+        due.into_iter().filter_map(freed).sum()
+    }
+}
+
+/// Deferred regions are room for any domain on the budget that asks on the registrar's thread.
+impl Tenant for Device {
+    fn give_up(&self, need: &Need<'_>) -> usize {
+        if self.can_help(need) { self.deregister_deferred() } else { 0 }
     }
 }
 
 const CALLED_BACK: Error = Error::fixed(&(
     ErrorKind::InvalidInput,
-    "a registrar called back for memory of the budget that it is serving, which would deadlock. \
-     Give it a domain with a budget of its own.",
+    "a registrar called back for memory of a budget that is waiting for it, which would deadlock. \
+     Give it a domain with a budget of its own, whose registrar calls no other.",
+));
+
+const POSTPONED: Error = Error::fixed(&(
+    ErrorKind::Busy,
+    "the region is not deregistered yet: a registrar called back to end it, so it ends when that \
+     registrar returns.",
 ));
 
 const DEFERRED: Error = Error::fixed(&(
@@ -436,8 +484,8 @@ const DEFERRED: Error = Error::fixed(&(
 impl Drop for Device {
     fn drop(&mut self) {
         let ours = self.made_in.is_current();
-        if ours {
-            self.run_deferred();
+        if ours && self.is_own_thread() {
+            self.deregister_deferred();
         }
         let left = mem::take(self.deferred.get_mut().unwrap_or_else(|error| error.into_inner()));
         if ours && !left.is_empty() {

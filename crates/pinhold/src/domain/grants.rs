@@ -1,5 +1,6 @@
 //! The ranges that the registrar really has, where that must be known for certain. Unlike the
-//! table, this includes regions that are uncached, retired but held, or failed to deregister.
+//! table, this includes regions that are being registered, uncached, retired but held, or failed
+//! to deregister.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,6 +9,7 @@ use std::sync::Mutex;
 
 use crate::Access;
 use crate::registrar::Limits;
+use crate::sys::page_span;
 use crate::sys::sync::lock;
 
 /// How many regions have each start and length, by the logarithm of that length. So a search need
@@ -18,6 +20,10 @@ struct Ranges(BTreeMap<u32, BTreeMap<(usize, usize), usize>>);
 impl Ranges {
     fn like(&mut self, len: usize) -> &mut BTreeMap<(usize, usize), usize> {
         self.0.entry(len.ilog2()).or_default()
+    }
+
+    fn add(&mut self, start: usize, len: usize) {
+        *self.like(len).entry((start, len)).or_default() += 1;
     }
 
     /// The start and the length of each region that may overlap `range`.
@@ -44,19 +50,26 @@ impl Grants {
         Self { remote: Mutex::default(), all: (!limits.allows_overlap()).then(Mutex::default) }
     }
 
-    fn lists_for(&self, access: Access) -> impl Iterator<Item = &Mutex<Ranges>> {
-        access.is_remote().then_some(&self.remote).into_iter().chain(&self.all)
-    }
-
-    pub(super) fn add(&self, start: NonNull<u8>, len: usize, access: Access) {
-        for mut ranges in self.lists_for(access).map(lock) {
-            *ranges.like(len).entry((start.addr().get(), len)).or_default() += 1;
+    /// Adds a region, unless the registrar refuses overlaps and has one of its pages already.
+    #[must_use]
+    pub(super) fn add(&self, start: NonNull<u8>, len: usize, access: Access) -> bool {
+        let start = start.addr().get();
+        if let Some(mut all) = self.all.as_ref().map(lock) {
+            if all.any_in(&page_span(start, len)) {
+                return false;
+            }
+            all.add(start, len);
         }
+        if access.is_remote() {
+            lock(&self.remote).add(start, len);
+        }
+        true
     }
 
     pub(super) fn remove(&self, start: NonNull<u8>, len: usize, access: Access) {
         let key = (start.addr().get(), len);
-        for mut ranges in self.lists_for(access).map(lock) {
+        let remote = access.is_remote().then_some(&self.remote);
+        for mut ranges in remote.into_iter().chain(&self.all).map(lock) {
             if let Some(count @ 2..) = ranges.like(len).remove(&key) {
                 ranges.like(len).insert(key, count - 1);
             }
@@ -66,11 +79,6 @@ impl Grants {
     /// Whether a peer can reach any of `range`.
     pub(crate) fn is_open_to_peers(&self, range: &Range<usize>) -> bool {
         lock(&self.remote).any_in(range)
-    }
-
-    /// Whether the registrar would refuse these pages because it has one of them already.
-    pub(crate) fn would_overlap(&self, pages: &Range<usize>) -> bool {
-        self.all.as_ref().is_some_and(|all| lock(all).any_in(pages))
     }
 }
 
@@ -82,7 +90,7 @@ mod tests {
     fn one_long_region_does_not_lengthen_the_search_among_short_ones() {
         let (mut ranges, far) = (Ranges::default(), 1 << 30);
         for (start, len) in (0..1000).map(|n| (n * 8192, 4096)).chain([(far, far - 1)]) {
-            ranges.like(len).insert((start, len), 1);
+            ranges.add(start, len);
         }
         let gap = 900 * 8192 + 4096..901 * 8192;
         assert!(!ranges.any_in(&gap) && ranges.any_in(&(gap.start - 1..gap.end)));

@@ -9,6 +9,7 @@ mod hold;
 #[cfg(all(test, loom))]
 mod loom_tests;
 mod queue;
+mod reentry;
 mod region;
 mod registration;
 mod slots;
@@ -91,6 +92,9 @@ impl<R: Registrar> DomainBuilder<R> {
         }
         let device = Arc::new(Device::new(self.registrar, self.budget)?);
         let table = Table::new().map_err(|error| Error::no_memory("a domain's table", &error))?;
+        if device.limits.is_single_threaded() {
+            device.budget.add_tenant(Order::First, Arc::downgrade(&device) as _);
+        }
         let account = Account::new(&device.budget);
         let core = Core { table, id: device.id, device, account, explicit_regions: 0.into() };
         Ok(Domain { core: Arc::new(core), _registrar: PhantomData })

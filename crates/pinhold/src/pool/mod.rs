@@ -17,6 +17,7 @@ mod entry;
 mod gate;
 #[cfg(all(test, loom))]
 mod loom_tests;
+mod retry;
 mod slabs;
 mod slice;
 mod stack;
@@ -142,8 +143,10 @@ impl<R: Registrar> Pool<R> {
         }
         let mut waiter = Waiter::new(&self.stock, len);
         // SAFETY: the lease was just taken from this pool, for `len`.
-        poll_fn(|task| waiter.poll(task.waker()).map_ok(|new| unsafe { Buffer::new(new, len) }))
-            .await
+        poll_fn(|task| {
+            waiter.poll_task(task.waker()).map_ok(|new| unsafe { Buffer::new(new, len) })
+        })
+        .await
     }
 
     /// Whether a registered buffer for `len` bytes is free right now. It is only a hint, since

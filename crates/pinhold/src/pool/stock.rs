@@ -16,6 +16,7 @@ use crate::domain::{self, Account, Device};
 use crate::sys::numa;
 use crate::sys::sync::Padded;
 use crate::sys::thread::{Current, NodeTable, TaggedView};
+use crate::sys::timed::TimedLock;
 use crate::{Error, Result};
 
 /// The buffers of one size class on one NUMA node.
@@ -38,7 +39,7 @@ pub(super) struct Class {
     pub(super) size: usize,
     pub(super) limit: usize,
     /// Held while a slab is made, so that threads that all find the class empty make just one.
-    pub(super) growing: Mutex<()>,
+    pub(super) growing: TimedLock,
     /// The buffers in its slabs.
     pub(super) total: AtomicUsize,
     /// Those of them that were ever handed out.

@@ -9,7 +9,6 @@ use super::slabs::Effort;
 use super::stock::{Lease, Stock};
 use crate::domain::Ticket;
 use crate::sys::callback::Hush;
-use crate::sys::sync::lock;
 use crate::sys::thread::Current;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
@@ -205,7 +204,8 @@ impl Stock {
     fn add(&self, class: usize, ticket: Ticket, effort: Effort) -> Result<Lease, Refusal> {
         let state = &self.classes[class];
         let _hush = Hush::new();
-        let _growing = lock(&state.growing);
+        let growing = state.growing.take(self.device().budget.patience());
+        let _growing = growing.ok_or_else(|| self.device().stuck())?;
         if let Some(lease) = self.take(class, ticket, Reach::Near)? {
             return Ok(lease);
         }
@@ -243,13 +243,17 @@ impl Stock {
             });
         }
         let allowed = self.allowance(cost, ticket).ok_or(BEHIND)?;
-        let refunds = budget.refunds();
+        let (refunds, failures) = (budget.refunds(), self.device().failures());
         let is_full = || self.device().regions() >= self.device().limits.max_regions();
         make(allowed).map_err(|error| {
             let remedy = match error.kind() {
                 ErrorKind::Exhausted if is_full() && cost <= account.room() => Remedy::Region,
-                // If the kernel refuses while nothing is pinned, no free is to come.
-                ErrorKind::Exhausted if budget.pinned() > 0 || budget.refunds() != refunds => {
+                // If the registrar refuses while nothing is pinned, no free is to come.
+                ErrorKind::Exhausted
+                    if budget.pinned() > 0
+                        || budget.refunds() != refunds
+                        || self.device().failures() == failures =>
+                {
                     Remedy::Budget
                 }
                 ErrorKind::WrongThread => unless_some_come_back,

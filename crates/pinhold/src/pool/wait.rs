@@ -4,6 +4,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
+use super::retry;
 use super::stock::{Lease, Stock};
 use super::supply::{Refusal, Remedy};
 use crate::domain::{Hunger, Ticket};
@@ -17,16 +18,21 @@ pub(super) struct Waiter<'a> {
     ticket: Option<Ticket>,
     /// Why it is waiting.
     reason: Option<Error>,
+    /// Whether the registrar refused its last try, so that room may come with no wake-up.
+    must_retry: bool,
 }
 
 impl<'a> Waiter<'a> {
     pub(super) fn new(stock: &'a Stock, len: usize) -> Self {
-        Self { stock, len, ticket: None, reason: None }
+        Self { stock, len, ticket: None, reason: None, must_retry: false }
     }
 
     /// One try. `Pending` comes with what to wait for.
     fn attempt(&mut self) -> (Poll<Result<Lease>>, Remedy) {
-        match self.stock.supply(self.len, self.ticket.unwrap_or(Ticket::LAST)) {
+        let failures = self.stock.device().failures();
+        let outcome = self.stock.supply(self.len, self.ticket.unwrap_or(Ticket::LAST));
+        self.must_retry = self.stock.device().failures() != failures;
+        match outcome {
             Ok(lease) => (Poll::Ready(Ok(lease)), Remedy::None),
             Err(Refusal { error, remedy: Remedy::None }) => {
                 (Poll::Ready(Err(self.stock.fail(self.len, error))), Remedy::None)
@@ -38,7 +44,16 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    pub(super) fn poll(&mut self, waker: &Waker) -> Poll<Result<Lease>> {
+    /// One try for a task.
+    pub(super) fn poll_task(&mut self, waker: &Waker) -> Poll<Result<Lease>> {
+        let outcome = self.poll(waker);
+        if outcome.is_pending() && self.must_retry {
+            retry::wake_soon(waker.clone());
+        }
+        outcome
+    }
+
+    fn poll(&mut self, waker: &Waker) -> Poll<Result<Lease>> {
         let stock = self.stock;
         stock.device().check_process()?;
         let (queue, lane) = (stock.device().budget.queue(), stock.lane(stock.class_of(self.len)));
@@ -84,7 +99,7 @@ impl<'a> Waiter<'a> {
                 let message = format!("no buffer came free within {timeout:?}: {reason}");
                 return Err(self.stock.fail(self.len, Error::new(ErrorKind::TimedOut, message)));
             }
-            bell.wait(left);
+            bell.wait(if self.must_retry { left.min(retry::PERIOD) } else { left });
         }
     }
 }

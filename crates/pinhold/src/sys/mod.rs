@@ -11,6 +11,7 @@ pub(crate) mod numa;
 pub(crate) mod shm;
 pub(crate) mod sync;
 pub(crate) mod thread;
+pub(crate) mod timed;
 pub(crate) mod uffd;
 pub(crate) mod version;
 pub(crate) mod vma;

@@ -1,0 +1,85 @@
+//! Registrars that call back into the library.
+//!
+//! A thread inside a registrar holds locks of that registrar's budget. It may go on into another
+//! budget, and wait for that one's. Each such step is an edge of a wait-for graph, until the
+//! registrar returns. A step that would close a cycle, on one thread or across several, is refused.
+
+use std::cell::{Cell, RefCell};
+use std::ptr;
+use std::sync::Mutex;
+
+use crate::sys::fork::PerProcess;
+use crate::sys::sync::lock;
+
+/// One call to a registrar, on the stack of its thread.
+struct Frame {
+    budget: usize,
+    has_edges: Cell<bool>,
+    /// What waits for this thread to leave all registrars.
+    postponed: RefCell<Vec<Box<dyn FnOnce()>>>,
+}
+
+struct Edge {
+    /// The address of the frame that took the step.
+    frame: usize,
+    from: usize,
+    to: usize,
+}
+
+static EDGES: PerProcess<Mutex<Vec<Edge>>> = PerProcess::new();
+
+thread_local! {
+    /// The innermost frame, or null.
+    static INNERMOST: Cell<*const Frame> = const { Cell::new(ptr::null()) };
+}
+
+fn with_innermost<T>(work: impl FnOnce(&Frame) -> T) -> Option<T> {
+    // SAFETY: `inside_registrar` keeps the frame for as long as it is the thread's innermost.
+    unsafe { INNERMOST.get().as_ref() }.map(work)
+}
+
+/// Runs `call`, which does not unwind, as a call to a registrar of the budget with that number.
+pub(super) fn inside_registrar<T>(budget: usize, call: impl FnOnce() -> T) -> T {
+    let frame = Frame { budget, has_edges: Cell::new(false), postponed: RefCell::default() };
+    let outer = INNERMOST.replace(&raw const frame);
+    let result = call();
+    INNERMOST.set(outer);
+    if frame.has_edges.get() {
+        lock(EDGES.get()).retain(|edge| edge.frame != (&raw const frame).addr());
+    }
+    frame.postponed.take().into_iter().for_each(outside_registrars);
+    result
+}
+
+/// Runs `work` now, or once this thread has left all registrars.
+pub(super) fn outside_registrars(work: Box<dyn FnOnce()>) {
+    let mut work = Some(work);
+    with_innermost(|frame| frame.postponed.borrow_mut().extend(work.take()));
+    work.into_iter().for_each(|work| work());
+}
+
+/// Whether this thread may wait for the locks of the budget with that number, and call its
+/// registrars.
+pub(super) fn may_enter(budget: usize) -> bool {
+    let step = |frame: &Frame| {
+        let (mut edges, id) = (lock(EDGES.get()), ptr::from_ref(frame).addr());
+        if leads(&edges, budget, frame.budget) {
+            return false;
+        }
+        if !edges.iter().any(|edge| (edge.frame, edge.to) == (id, budget)) {
+            edges.push(Edge { frame: id, from: frame.budget, to: budget });
+            frame.has_edges.set(true);
+        }
+        true
+    };
+    with_innermost(step).unwrap_or(true)
+}
+
+/// The graph has no cycle, so the search ends.
+fn leads(edges: &[Edge], from: usize, to: usize) -> bool {
+    let mut next =
+        Vec::from_iter(edges.iter().filter(|edge| edge.from == from).map(|edge| edge.to));
+    next.sort_unstable();
+    next.dedup();
+    from == to || next.into_iter().any(|next| leads(edges, next, to))
+}

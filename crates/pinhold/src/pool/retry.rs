@@ -1,0 +1,50 @@
+//! Waking tasks whose request the registrar refused. The room that they lack may come back from
+//! another budget, the program itself or another process, and none of those tells us.
+
+use std::mem;
+use std::sync::Mutex;
+use std::task::Waker;
+use std::time::Duration;
+
+use crate::sys::background;
+use crate::sys::callback::{say, when_unlocked};
+use crate::sys::fork::PerProcess;
+use crate::sys::sync::lock;
+
+/// How often such a request tries again.
+pub(super) const PERIOD: Duration = Duration::from_millis(50);
+
+/// `Some` while the thread runs, which is only for as long as there are tasks to wake.
+static DUE: PerProcess<Mutex<Option<Vec<Waker>>>> = PerProcess::new();
+
+/// Wakes a task within one period. The caller holds no lock.
+pub(super) fn wake_soon(waker: Waker) {
+    background::stay_loaded();
+    let mut due = lock(DUE.get());
+    if due.is_none()
+        && let Err(error) = background::spawn(c"pinhold-timer", run)
+    {
+        drop(due);
+        return say!(
+            Warn,
+            "a waiter hears only of its own budget's room: no thread for it: {error}"
+        );
+    }
+    due.get_or_insert_default().push(waker);
+}
+
+fn run() {
+    loop {
+        std::thread::sleep(PERIOD);
+        let mut due = lock(DUE.get());
+        let wakers = due.as_mut().map(mem::take).unwrap_or_default();
+        if wakers.is_empty() {
+            *due = None;
+            return;
+        }
+        drop(due);
+        for waker in wakers {
+            when_unlocked("wake a request that waits for a buffer", || waker.wake());
+        }
+    }
+}
