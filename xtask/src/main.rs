@@ -2,6 +2,7 @@
 
 mod api;
 mod cargo;
+mod conda;
 mod confined;
 mod group;
 mod guest;

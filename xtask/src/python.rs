@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::{cargo, host};
+use crate::{cargo, conda, host};
 
 /// From PyPI, at fixed versions, so that a new release of a linter fails no old commit.
 const TOOLS: [&str; 6] = [
@@ -38,29 +38,25 @@ impl Environment {
         let python = host::output(host::command("python3").arg("-VV"))?;
         Self::cached("python", (TOOLS, python), |prefix| {
             host::output(host::command("python3").args(["-m", "venv"]).arg(prefix))?;
-            host::output(Self(prefix.into()).pip_install().args(TOOLS))
+            host::output(Self(prefix.into()).pip_install().args(TOOLS)).map(drop)
         })
     }
 
     /// An environment with torch for CPUs. It needs micromamba.
     pub fn with_torch() -> Result<Self> {
-        Self::cached("torch", WITH_TORCH, |prefix| {
-            let mut micromamba = host::command("micromamba");
-            micromamba.args(["create", "--yes", "--override-channels", "--channel", "conda-forge"]);
-            host::output(micromamba.arg("--prefix").arg(prefix).args(WITH_TORCH))
-        })
+        Self::cached("torch", WITH_TORCH, |prefix| conda::create(prefix, &WITH_TORCH))
     }
 
     fn cached(
         name: &str,
         contents: impl Hash,
-        make: impl FnOnce(&Path) -> Result<String>,
+        make: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<Self> {
         let mut hasher = DefaultHasher::new();
         contents.hash(&mut hasher);
         let made = host::cached(&format!("{name}-{:08x}", hasher.finish() as u32), |prefix| {
             eprintln!("Installing {}, once", prefix.display());
-            make(prefix).map(drop)
+            make(prefix)
         });
         made.map(Self)
     }

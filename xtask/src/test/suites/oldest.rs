@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::test::Run;
-use crate::{cargo, host};
+use crate::{cargo, conda, host};
 
 const VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
 pub const AARCH64: &str = "aarch64-unknown-linux-gnu";
@@ -26,26 +26,15 @@ pub struct Toolchain(PathBuf);
 impl Toolchain {
     pub fn check_machine() -> Result<()> {
         ensure!(cfg!(target_arch = "x86_64"), "Rust {VERSION} is installed only on x86-64");
-        let found = host::find_program("micromamba").is_some();
-        ensure!(found, "micromamba, which installs Rust {VERSION}, is not on PATH");
-        Ok(())
+        conda::check_machine(&format!("Rust {VERSION}"))
     }
 
     pub fn install() -> Result<Self> {
-        let prefix = host::cached(&format!("rust-{VERSION}"), |prefix| {
-            eprintln!("Installing Rust {VERSION} from conda-forge, once");
-            let mut micromamba = host::command("micromamba");
-            micromamba.args(["create", "--yes", "--override-channels", "--channel", "conda-forge"]);
-            // Its other needs are a C compiler and libraries that the machine has.
-            micromamba.arg("--no-deps").arg("--prefix").arg(prefix);
-            for name in
-                ["rust", "rust-std-x86_64-unknown-linux-gnu", &format!("rust-std-{AARCH64}")]
-            {
-                micromamba.arg(format!("{name}={VERSION}.0"));
-            }
-            host::output(&mut micromamba).map(drop)
-        });
-        prefix.map(Self)
+        let names = ["rust", "rust-std-x86_64-unknown-linux-gnu", &format!("rust-std-{AARCH64}")];
+        let mut packages = Vec::from(names.map(|name| format!("{name}={VERSION}.0")));
+        // Its other needs are a C compiler and libraries that the machine has.
+        packages.push("--no-deps".into());
+        conda::cached(&format!("rust-{VERSION}"), &packages).map(Self)
     }
 
     /// Its cargo, with a target folder of its own.

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::manual;
 use crate::python::{self, Environment};
 use crate::test::Run;
-use crate::{host, install};
+use crate::{conda, host, install};
 
 const TORCH_TESTS: &str = "crates/pinhold-py/tests/test_torch.py";
 
@@ -35,8 +35,7 @@ pub fn all(run: &mut Run) -> Result<()> {
     }
     let pytest = tools.python(["-m", "pytest", "--quiet", "--ignore", TORCH_TESTS]);
     test(run, "pytest", pytest, &site);
-    if host::find_program("micromamba").is_none() {
-        run.skip(format!("{TORCH_TESTS}: micromamba, which installs torch, is not on PATH"));
+    if !run.can(conda::check_machine("torch").context(TORCH_TESTS)) {
         return Ok(());
     }
     let torch = Environment::with_torch()?;
