@@ -7,6 +7,7 @@ mod c;
 mod confined;
 mod fuzz;
 mod guest;
+mod installed;
 mod lints;
 mod loom;
 mod manual;
