@@ -32,9 +32,7 @@ pub fn boot<'a>(
     arguments: &[&str],
 ) -> Result<Command> {
     let arguments = Vec::from_iter(arguments.iter().map(|word| quote(word))).join(" ");
-    let mut boot = xtask(["guest", "--arch", arch]);
-    // Or the guest's own limit would cut a longer `--step-limit` short.
-    boot.args(host::TIME_LIMIT.get().map(|limit| format!("--timeout={}", limit.as_secs())));
+    let mut boot = with_time_limit(arch);
     let mut script = "status=0\n".to_owned();
     for test in tests {
         let (package, binary) = (quote_path(&test.package)?, quote_path(&test.path)?);
@@ -44,4 +42,11 @@ pub fn boot<'a>(
     }
     boot.arg(script + "exit $status");
     Ok(boot)
+}
+
+/// `cargo xtask guest` with the step's time limit, which the guest's own could cut short.
+pub fn with_time_limit(arch: &str) -> Command {
+    let mut boot = xtask(["guest", "--arch", arch]);
+    boot.args(host::TIME_LIMIT.get().map(|limit| format!("--timeout={}", limit.as_secs())));
+    boot
 }

@@ -1,6 +1,6 @@
 //! The C library as it is installed, and building programs against it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -32,11 +32,8 @@ impl Installed {
         self.library("libpinhold_hooks.so").display().to_string()
     }
 
-    pub fn pkg_config(&self, arguments: &str) -> Result<String> {
-        let mut command = Command::new("pkg-config");
-        host::output(
-            command.args(arguments.split(' ')).env("PKG_CONFIG_PATH", self.library("pkgconfig")),
-        )
+    fn pkg_config(&self, arguments: &str) -> Result<String> {
+        pkg_config(&self.library("pkgconfig"), arguments)
     }
 
     pub fn has_packages(&self, run: &mut Run, packages: &str, fix: &str) -> bool {
@@ -63,6 +60,12 @@ impl Installed {
         host::output(&mut compile).with_context(|| format!("cannot build {name}"))?;
         Ok(program)
     }
+}
+
+/// Asks pkg-config, which looks in `folder` first.
+pub fn pkg_config(folder: &Path, arguments: &str) -> Result<String> {
+    let mut command = Command::new("pkg-config");
+    host::output(command.args(arguments.split(' ')).env("PKG_CONFIG_PATH", folder))
 }
 
 pub fn compiler(source: &str) -> Command {

@@ -7,6 +7,7 @@ mod c;
 mod confined;
 mod fuzz;
 mod guest;
+mod hosts;
 mod installed;
 mod lints;
 mod loom;
@@ -34,6 +35,7 @@ pub(super) const SUITES: &[Suite] = &[
     Suite { name: "guest", about: "verbs, two NUMA nodes, huge pages", run: guest::tests },
     Suite { name: "confined", about: "as an ordinary user, in a container", run: confined::all },
     Suite { name: "c", about: "the installed C library and hooks", run: c::library },
+    Suite { name: "hosts", about: "beside libfabric, UCX and Open MPI", run: hosts::all },
     Suite { name: "api", about: "the public interfaces, as promised", run: api::snapshots },
     Suite { name: "asan", about: "the library under AddressSanitizer", run: asan::tests },
     Suite { name: "oldest", about: "everything compiles with `rust-version`", run: oldest::check },
