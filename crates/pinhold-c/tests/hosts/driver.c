@@ -19,7 +19,7 @@
 
 #define LEN (64 * KIB)
 #define RW (PROT_READ | PROT_WRITE)
-/* How often each kind of buffer must come back at the address that it had. */
+/* How often each kind of buffer must come back at the address that it had, with new pages. */
 #define REUSES 5
 
 static const struct host *other;
@@ -30,7 +30,7 @@ static char seen[LEN];
 
 static void start_pinhold(void) {
     pinhold_domain *domain;
-    pinhold_domain_options options = {.struct_size = sizeof options, .budget = 4 * MIB};
+    pinhold_domain_options options = {.struct_size = sizeof options, .budget = 16 * MIB};
     CHECK(io_uring_queue_init(4, &ring, 0) == 0 && (file = memfd_create("sink", 0)) >= 0);
     OK(pinhold_domain_uring(ring.ring_fd, 0, 64, &options, &domain));
     OK(pinhold_cache_create(domain, NULL, &cache));
@@ -48,6 +48,10 @@ static void stamp(char *buffer) {
     static uint64_t serial;
     serial++;
     for (size_t at = 0; at < LEN; at += 512) memcpy(buffer + at, &serial, sizeof serial);
+}
+
+static int is_stamped(const char *buffer) {
+    return *(const volatile uint64_t *)(buffer + LEN / 2) != 0;
 }
 
 static int arrives_by_pinhold(char *buffer) {
@@ -80,10 +84,10 @@ static const char *witness_of(char *buffer) {
     return after.watched_hits > before.watched_hits ? "watched" : "none";
 }
 
-/* glibc maps and unmaps a block of this size itself, with calls that pass no symbol lookup. */
+/* No hole in the heap is so large, so glibc maps and unmaps it, with calls that use no symbol. */
 static char *new_block(char *old) {
     free(old);
-    return malloc(LEN);
+    return malloc(MIB);
 }
 
 static char *new_mapping(char *old) {
@@ -103,7 +107,7 @@ static int survives_reuse(struct kind *kind, int pinhold_first, const char *witn
         CHECK(rounds < 20 * REUSES);
         uintptr_t old = (uintptr_t)kind->buffer;
         kind->buffer = kind->renew(kind->buffer);
-        reuses += (uintptr_t)kind->buffer == old;
+        reuses += (uintptr_t)kind->buffer == old && !is_stamped(kind->buffer);
         if (pinhold_first) pinhold_wrong += !arrives_by_pinhold(kind->buffer);
         host_wrong += !arrives_by_host(kind->buffer);
         pinhold_wrong += !arrives_by_pinhold(kind->buffer);
@@ -135,8 +139,7 @@ int main(int count, char **arguments) {
     int pinhold_first = strcmp(arguments[1], "pinhold") == 0, right = 1;
     setvbuf(stdout, NULL, _IONBF, 0);
     alarm(100);
-    /* With no spare room in the heap, each block is a mapping. */
-    CHECK(mallopt(M_MMAP_THRESHOLD, LEN) && mallopt(M_TOP_PAD, 0));
+    CHECK(mallopt(M_MMAP_THRESHOLD, 128 * KIB));
 
     pinhold_first ? start_pinhold() : start_host(arguments[3]);
     for (size_t i = 0; i < COUNT(kinds); i++) {

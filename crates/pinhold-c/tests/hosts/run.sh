@@ -5,6 +5,8 @@ export UCX_TLS=rc_verbs,ud_verbs UCX_RNDV_THRESH=1024
 export OMPI_MCA_pml=ucx OMPI_MCA_pml_ucx_tls=any OMPI_MCA_pml_ucx_devices=any OMPI_MCA_btl=self
 # With this check, UCX 1.13 never connects over Soft-RoCE's IPv4 address.
 export UCX_UD_VERBS_ETH_DGID_CHECK=n
+# In the reloc mode, UCX's own malloc serves. It too must go on unmapping large blocks.
+export UCX_MEM_DYNAMIC_MMAP_THRESH=n
 # Open MPI 4 starts no daemon.
 export OMPI_MCA_ess_singleton_isolated=1
 # The rest only shortens each start under emulation. libfabric would read all the kernel's symbols.
@@ -17,7 +19,7 @@ results=$(mktemp)
 # run_case NAME warns|silent VARIABLE=VALUE... PROGRAM ARGUMENT...
 run_case() {
   local output verdict=ok log=silent
-  output=$(env "${@:3}" 2>&1) || { output+=$'\n'"exit status $?" verdict=FAILED; }
+  output=$(env "${@:3}" 2>&1) || output+=$'\n'"exit status $?" verdict=FAILED
   [[ $output == *'libpinhold_hooks.so is loaded, but not used'* ]] && log=warns
   [[ $log == "$2" ]] || output+=$'\n'"pinhold's log: expected $2, found $log" verdict=FAILED
   [[ $verdict == ok ]] && output=

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::guest::with_time_limit;
 use super::installed::{Installed, has_tools, pkg_config};
@@ -40,6 +40,8 @@ enum Link {
     Indirect,
     /// That library is opened with `RTLD_LOCAL`.
     Dlopen,
+    /// A library that needs that one is opened so, which puts the host after the C library again.
+    DlopenIndirect,
 }
 
 /// What the host does to pinhold's witnesses.
@@ -52,7 +54,7 @@ enum Effect {
     TakesUserfaultfd,
 }
 
-const EVERY_LINK: &[Link] = &[Link::Direct, Link::Indirect, Link::Dlopen];
+const EVERY_LINK: &[Link] = &[Link::Direct, Link::Indirect, Link::Dlopen, Link::DlopenIndirect];
 const USUAL: Mode = Mode { setting: "", links: EVERY_LINK, effect: Effect::Nothing };
 const USERFAULTFD: Mode = Mode {
     setting: "FI_MR_CACHE_MONITOR=userfaultfd",
@@ -100,7 +102,8 @@ const HOSTS: [Host; 5] = [
     Host {
         name: "Debian's Open MPI",
         debian: Some("libopenmpi-dev"),
-        modes: &[OWN_HOOKS],
+        // Its hooks are in a plug-in, which it opens itself however it was loaded.
+        modes: &[Mode { links: &[Link::Direct, Link::DlopenIndirect], ..OWN_HOOKS }],
         ..OPEN_MPI
     },
     OPEN_MPI,
@@ -139,12 +142,13 @@ pub fn all(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
-/// The driver for each [`Link`], and the library in between.
+/// The driver for each [`Link`], and the libraries in between.
 struct Built {
     direct: PathBuf,
     indirect: PathBuf,
     opener: PathBuf,
     middle: PathBuf,
+    outer: PathBuf,
 }
 
 impl Built {
@@ -169,10 +173,12 @@ impl Built {
         let source = installed.sources.join("tests/hosts").join(host.source).display().to_string();
         let middle =
             compile(host.source, "middle.so", "pinhold", &[&["-shared", "-fPIC"], &flags])?;
+        let needs_middle = [middle.to_str().context("the target folder is not UTF-8")?, "-lc"];
         Ok(Self {
             direct: driver("direct", &[&[&source], &flags])?,
-            indirect: driver("indirect", &[&[&middle.display().to_string()]])?,
+            indirect: driver("indirect", &[&needs_middle])?,
             opener: driver("opener", &[])?,
+            outer: compile("outer.c", "outer.so", "pinhold", &[&["-shared"], &needs_middle])?,
             middle,
         })
     }
@@ -184,6 +190,9 @@ fn cases(host: &Host, mode: &Mode, link: Link, built: &Built, hooks: &str) -> Re
         Link::Direct => ("linked", &built.direct, String::new()),
         Link::Indirect => ("through a library", &built.indirect, String::new()),
         Link::Dlopen => ("by dlopen", &built.opener, quote_path(&built.middle)?),
+        Link::DlopenIndirect => {
+            ("by dlopen through a library", &built.opener, quote_path(&built.outer)?)
+        }
     };
     let (setting, program, mut script) = (mode.setting, quote_path(program)?, String::new());
     for (hooked, with, preload) in [(false, "no hooks", ""), (true, "hooks", hooks)] {
