@@ -23,6 +23,8 @@ pub(crate) struct Overrides {
     pub(crate) cache_max_regions: Option<usize>,
     pub(crate) huge_pages: Option<HugePages>,
     pub(crate) checked: Option<bool>,
+    pub(crate) wipe_on_fork: Option<bool>,
+    pub(crate) core_dump: bool,
     log: Option<LevelFilter>,
 }
 
@@ -45,9 +47,13 @@ const TABLE: &[(&str, &str, Parser)] = &[
         one_of(text, &words).map(|when| to.huge_pages = Some(when))
     }),
     ("PINHOLD_CHECKED", "whether pools catch double frees and writes after free", |to, text| {
-        let pairs = [("1", "0"), ("on", "off"), ("yes", "no"), ("true", "false")];
-        let words = pairs.map(|(on, off)| [(on, true), (off, false)]);
-        one_of(text, words.as_flattened()).map(|on| to.checked = Some(on))
+        switch(text).map(|on| to.checked = Some(on))
+    }),
+    ("PINHOLD_WIPE_ON_FORK", "whether forked children get zeroes for pools' memory", |to, text| {
+        switch(text).map(|on| to.wipe_on_fork = Some(on))
+    }),
+    ("PINHOLD_CORE_DUMP", "whether core dumps include arenas and pools' memory", |to, text| {
+        switch(text).map(|on| to.core_dump = on)
     }),
     ("PINHOLD_LOG", "what is logged: off, error, warn, info, debug or trace", |to, text| {
         let words = Vec::from_iter(LevelFilter::iter().map(|level| (level.as_str(), level)));
@@ -67,6 +73,11 @@ fn size(text: &str) -> Result<usize, String> {
 fn count(text: &str) -> Result<usize, String> {
     let count = text.trim().parse().ok().filter(|&count| count > 0);
     count.ok_or_else(|| format!("{text:?} is not a count. Write a whole number from 1 up."))
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    let pairs = [("1", "0"), ("on", "off"), ("yes", "no"), ("true", "false")];
+    one_of(text, pairs.map(|(on, off)| [(on, true), (off, false)]).as_flattened())
 }
 
 fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
@@ -238,6 +249,8 @@ mod tests {
             ("PINHOLD_CACHE_MAX_REGIONS", " 12"),
             ("PINHOLD_HUGE_PAGES", "Never"),
             ("PINHOLD_CHECKED", "off"),
+            ("PINHOLD_WIPE_ON_FORK", "1"),
+            ("PINHOLD_CORE_DUMP", "Yes"),
             ("PINHOLD_LOG", "debug"),
             ("PINHOLD_DIR", "/mnt/huge"),
             ("PINHOLDER", "someone else's"),
@@ -248,6 +261,8 @@ mod tests {
             cache_max_regions: Some(12),
             huge_pages: Some(HugePages::Never),
             checked: Some(false),
+            wipe_on_fork: Some(true),
+            core_dump: true,
             log: Some(LevelFilter::Debug),
         };
         assert_eq!(found, (expected, Vec::new()));

@@ -79,7 +79,7 @@ impl Arena {
         device.check_process()?;
         self.member().client()?.seat().has_device.set(1);
         let (longest, size) = (device.limits.max_region_len(), self.size());
-        let fits = size <= device.budget.available() / 2
+        let fits = size <= device.budget.available().min(device.budget.room_to_keep()) / 2
             && size.div_ceil(longest) <= device.limits.max_regions().div_ceil(2);
         let window = match fits {
             true => size.next_power_of_two().min(longest),
@@ -202,7 +202,7 @@ impl Windows {
         // A waiter says that it needs room, and then takes this lock to ask for some. So either it
         // finds this region, or the region is not kept, and ends with its hold.
         let mut regions = lock(&self.regions);
-        if !domain.device.is_room_awaited() {
+        if !domain.device.is_room_awaited() && domain.device.budget.room_to_keep() > 0 {
             domain.list(&share);
             regions.push_back(share.clone());
         }

@@ -110,7 +110,8 @@ impl ArenaBuilder {
         Self { when_full, ..self }
     }
 
-    /// The NUMA nodes that share the arena equally. The default is all that the process may use.
+    /// The NUMA nodes that share the arena equally. The default is all that the process may use
+    /// and that have a CPU, since the others are the memory of GPUs or CXL devices.
     pub fn nodes(self, nodes: impl IntoIterator<Item = u32>) -> Self {
         Self { nodes: Some(nodes.into_iter().collect()), ..self }
     }
@@ -301,7 +302,9 @@ impl ArenaBuilder {
         if let Some(allowed) = allowed.map(numa::parse_list).filter(|nodes| !nodes.is_empty()) {
             usable = allowed;
         }
-        let mut nodes = self.nodes.clone().unwrap_or_else(|| usable.clone());
+        let ordinary = Vec::from_iter(usable.iter().copied().filter(|&node| numa::has_cpus(node)));
+        let default = if ordinary.is_empty() { &usable } else { &ordinary };
+        let mut nodes = self.nodes.as_ref().unwrap_or(default).clone();
         nodes.sort_unstable();
         nodes.dedup();
         if nodes.is_empty() || nodes.iter().any(|node| !usable.contains(node)) {

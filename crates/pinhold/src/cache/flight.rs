@@ -7,7 +7,11 @@ use std::ops::Range;
 use super::entries::Locked;
 use super::plan::{Miss, overlap, pages, within};
 use super::shared::Shared;
+use crate::sys::map_count::{self, Step};
 use crate::{Access, Result};
+
+/// A cache may have this many entries however scarce mappings are.
+const FEW: usize = 64;
 
 pub(super) struct Flight {
     serial: u64,
@@ -73,11 +77,17 @@ impl Landing<'_> {
 
     /// Evicts until the flight fits the limits, and books it. False means that it cannot.
     pub(super) fn book(&self, cost: usize) -> bool {
-        let (shared, mut locked) = (self.shared, self.shared.lock());
+        let (shared, device) = (self.shared, &self.shared.domain.device);
+        let may_grow = shared.max_regions != usize::MAX
+            || !device.limits.may_split_mappings()
+            || map_count::allows(Step::Entry);
+        let mut locked = shared.lock();
         let booked = locked.entries.flights.iter().filter_map(|flight| flight.cost);
         let (count, bytes) = booked.fold((1, cost), |(n, sum), it| (n + 1, it.saturating_add(sum)));
-        let regions = (locked.len() + count).saturating_sub(shared.max_regions);
+        let max_regions = if may_grow { shared.max_regions } else { locked.len().max(FEW) };
+        let regions = (locked.len() + count).saturating_sub(max_regions);
         let bytes = locked.entries.bytes.saturating_add(bytes).saturating_sub(shared.max_bytes);
+        let bytes = bytes.max(cost.saturating_sub(device.budget.room_to_keep()));
         let fits = locked.make_room(regions, bytes);
         let index = self.index(&locked);
         locked.entries.flights[index].cost = fits.then_some(cost);

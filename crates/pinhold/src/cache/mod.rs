@@ -94,7 +94,8 @@ pub struct CacheBuilder<R: Registrar> {
 }
 
 impl<R: Registrar> CacheBuilder<R> {
-    /// The most entries. By default only the budget and the registrar set a limit.
+    /// The most entries. By default the budget and the registrar set the limit and, where
+    /// regions may split mappings as with `mlock`, the room left under `vm.max_map_count`.
     pub fn max_regions(self, count: usize) -> Self {
         Self { max_regions: count, ..self }
     }

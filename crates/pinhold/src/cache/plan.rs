@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::ptr;
 
 use super::entries::{Locked, entry};
+use super::reaper;
 use super::shared::Shared;
 use crate::Access;
 use crate::domain::Share;
@@ -53,6 +54,8 @@ impl Shared {
             return Ok((Witness::Tracked(seal), pages(&block)));
         }
         let monitor = Monitor::get()?;
+        // The reaper sees to it that neither thread keeps the process from ending.
+        reaper::start();
         let (since, swept) = (monitor.watch(&miss.asked, probe)?, self.watched_swept.clone());
         // Only pages that the caller holds: others may have been reported already, and be about
         // to go.

@@ -1,5 +1,5 @@
 //! The thread that deregisters freed memory even if nobody calls a cache again. There is one for
-//! each process, started with the first entry and never stopped.
+//! each process, started with the first entry or the monitor, and never stopped.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::shared::Shared;
-use crate::sys::background;
 use crate::sys::callback::{Hush, say};
 use crate::sys::fork::PerProcess;
 use crate::sys::sync::lock;
 use crate::sys::timed::TimedLock;
+use crate::sys::{background, last_thread};
 use crate::witness::ENDINGS;
 
 /// The rest between sweeps, in which frees pile up into one batch and make no system call.
@@ -41,7 +41,7 @@ pub(super) fn start() {
     let reaper = REAPER.get();
     if !reaper.started.load(Relaxed)
         && !reaper.started.swap(true, Relaxed)
-        && let Err(error) = background::spawn(c"pinhold-reaper", || reaper.run())
+        && let Err(error) = background::spawn(background::REAPER, || reaper.run())
     {
         reaper.started.store(false, Relaxed);
         if !reaper.has_failed.swap(true, Relaxed) {
@@ -53,7 +53,9 @@ pub(super) fn start() {
 impl Reaper {
     fn run(&self) {
         loop {
-            ENDINGS.wait();
+            while !ENDINGS.wait(last_thread::PERIOD) {
+                last_thread::exit_if_only_ours_are_left(background::REAPER);
+            }
             let seats: Vec<_> = lock(&self.seats).values().cloned().collect();
             for seat in seats {
                 let _hush = Hush::new();

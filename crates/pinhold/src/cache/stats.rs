@@ -22,7 +22,7 @@ snapshot! {
         uncached_not_private: u64,
         /// Uncached uses because this process has no userfaultfd.
         uncached_no_userfaultfd: u64,
-        /// Uncached uses because the kernel would not watch the mapping.
+        /// Uncached uses because the kernel would not watch the mapping, or mappings are scarce.
         uncached_watch_refused: u64,
         /// Uncached uses because other threads kept unmapping watched memory.
         uncached_unsettled: u64,
@@ -59,8 +59,9 @@ pub(super) fn advice_for(why: NoWitness) -> &'static str {
              `TrackingAllocator` or `TrackedRange`, or allow the call; `pinhold doctor` says how."
         }
         NoWitness::WatchRefused => {
-            "The kernel would not watch a mapping, as when another userfaultfd has it, so it is \
-             registered for each use. Use `TrackingAllocator` or `TrackedRange`."
+            "A mapping was not watched, because another userfaultfd has it or the process is near \
+             half of vm.max_map_count, so it is registered for each use. Use `TrackingAllocator` \
+             or `TrackedRange`."
         }
         NoWitness::Unsettled => {
             "Other threads kept unmapping watched memory, so requests were registered for one use. \

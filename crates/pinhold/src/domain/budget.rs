@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use super::queue::Queue;
 use crate::sys::callback::Hush;
-use crate::sys::fork::Generation;
-use crate::sys::limits;
+use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::sync::lock;
 use crate::sys::timed::TimedLock;
+use crate::sys::{limits, page_size};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 pub(super) const RAISE_MEMLOCK: &str =
@@ -28,6 +28,8 @@ pub struct Budget(Arc<Shared>);
 struct Shared {
     limit: usize,
     follows_memlock: bool,
+    /// For a default budget, what it and all others that follow the same limit have pinned.
+    defaults_pinned: Option<&'static AtomicUsize>,
     made_in: Generation,
     ledger: Mutex<()>,
     /// The bytes that regions cost.
@@ -43,6 +45,13 @@ struct Shared {
     /// Held while regions are given up, so that nobody fails for bytes that are on their way back.
     reclaiming: TimedLock,
     queue: Queue,
+}
+
+/// The limit of the process that a default budget is a share of.
+#[derive(Clone, Copy, PartialEq)]
+enum Follows {
+    Memlock,
+    Memory,
 }
 
 /// Something that keeps idle regions.
@@ -76,15 +85,17 @@ pub(crate) struct Need<'a> {
 impl Budget {
     /// A budget of that many bytes, unless `PINHOLD_BUDGET` sets another limit.
     pub fn new(bytes: usize) -> Self {
-        Self::with(bytes, false)
+        Self::with(bytes, None)
     }
 
-    fn with(limit: usize, follows_memlock: bool) -> Self {
+    fn with(limit: usize, default: Option<Follows>) -> Self {
+        static DEFAULTS_PINNED: PerProcess<[AtomicUsize; 2]> = PerProcess::new();
         let set = crate::settings::overrides().budget;
-        let (limit, follows_memlock) = set.map_or((limit, follows_memlock), |set| (set, false));
+        let (limit, default) = set.map_or((limit, default), |set| (set, None));
         Self(Arc::new(Shared {
             limit,
-            follows_memlock,
+            follows_memlock: default == Some(Follows::Memlock),
+            defaults_pinned: default.map(|follows| &DEFAULTS_PINNED.get()[follows as usize]),
             made_in: Generation::current(),
             ledger: Mutex::default(),
             pinned: AtomicUsize::new(0),
@@ -101,10 +112,20 @@ impl Budget {
 
     pub(super) fn for_this_process(memlock_applies: bool) -> Self {
         let half_of_memory = limits::memory() / 2;
-        match limits::memlock().filter(|&limit| memlock_applies && limit < half_of_memory) {
-            Some(limit) => Self::with(limit, true),
-            None => Self::with(half_of_memory, false),
+        // The rest is for the program's own locks, rings and zero-copy sends.
+        let share = |limit: usize| limit - limit / 4 / page_size() * page_size();
+        match limits::memlock().map(share).filter(|&it| memlock_applies && it < half_of_memory) {
+            Some(limit) => Self::with(limit, Some(Follows::Memlock)),
+            None => Self::with(half_of_memory, Some(Follows::Memory)),
         }
+    }
+
+    /// How much more may be pinned in order to be kept while idle. Default budgets each have the
+    /// same share of one limit of the process, so together they keep no more than that share.
+    pub(crate) fn room_to_keep(&self) -> usize {
+        let all = self.0.defaults_pinned.map(|all| all.load(Relaxed));
+        all.filter(|&all| all > self.pinned())
+            .map_or(usize::MAX, |all| self.limit().saturating_sub(all))
     }
 
     /// The most that may be pinned.
@@ -194,12 +215,18 @@ impl Budget {
             0 => String::new(),
             bytes => format!(" and {} more reserved by pools", ByteSize(bytes)),
         };
-        let (subject, fix) = match self.0.follows_memlock {
-            true => ("by its memlock limit, this process may lock", RAISE_MEMLOCK),
-            false if bytes > self.limit() => ("the budget is", "Raise it, or ask for less."),
-            false => {
-                ("the budget is", "Free something, raise the domain's budget or ask for less.")
+        let (subject, fix) = match self.0.follows_memlock.then(limits::memlock).flatten() {
+            Some(all) => {
+                let all = ByteSize(all);
+                let subject =
+                    format!("by its memlock limit, this process may lock {all}, of which");
+                (subject + " the default budget is", RAISE_MEMLOCK)
             }
+            None if bytes > self.limit() => ("the budget is".into(), "Raise it, or ask for less."),
+            None => (
+                "the budget is".into(),
+                "Free something, raise the domain's budget or ask for less.",
+            ),
         };
         let pinned = ByteSize(pinned);
         let message = format!(
@@ -210,8 +237,8 @@ impl Budget {
 }
 
 impl Default for Budget {
-    /// The memlock limit that applies to this process, but at most half of the memory that the
-    /// machine or its cgroup allows.
+    /// Three quarters of the memlock limit that applies to this process, but at most half of the
+    /// memory that the machine or its cgroup allows.
     fn default() -> Self {
         Self::for_this_process(true)
     }
@@ -278,6 +305,9 @@ impl Account {
         shared.committed.store(others + reserve.max(pinned), Relaxed);
         shared.reserved.store(shared.reserved.load(Relaxed) - old_reserve + reserve, Relaxed);
         shared.pinned.store(shared.pinned.load(Relaxed) - old_pinned + pinned, Relaxed);
+        if let Some(all) = shared.defaults_pinned {
+            all.fetch_add(pinned.wrapping_sub(old_pinned), Relaxed);
+        }
         self.reserve.store(reserve, Relaxed);
         self.pinned.store(pinned, Relaxed);
         Some(shared.refusals.load(Relaxed))

@@ -13,7 +13,7 @@ use super::erased::{AnyKey, AnyRegistrar};
 use super::grants::Grants;
 use super::queue::Ticket;
 use super::reentry;
-use crate::registrar::{LeftRegistered, Limits, in_own_words};
+use crate::registrar::{LeftRegistered, Limits, Unmarker, in_own_words};
 use crate::sys::callback::{Hush, caught, say, when_unlocked};
 use crate::sys::fork::Generation;
 use crate::sys::map::Mapping;
@@ -118,6 +118,7 @@ pub(crate) struct Device {
     pub(crate) grants: Grants,
     pub(super) counts: Counts,
     registrar: ManuallyDrop<Box<dyn AnyRegistrar>>,
+    unmarker: Option<Unmarker>,
     /// Regions that ended on a thread that may not call the registrar.
     deferred: Mutex<Vec<Pinned>>,
 }
@@ -144,6 +145,7 @@ impl Device {
             grants: Grants::new(&limits),
             counts: Counts::default(),
             registrar: ManuallyDrop::new(Box::new(registrar)),
+            unmarker: limits.may_use_verbs().then(Unmarker::new).flatten(),
             deferred: Mutex::default(),
         })
     }
@@ -277,7 +279,9 @@ impl Device {
         let charge =
             charge.ok_or(failure).inspect_err(|_| self.grants.remove(start, len, access))?;
         // SAFETY: `Request`'s constructors hold the caller to this contract.
-        match self.call(|registrar| unsafe { registrar.register(start, len, access) }) {
+        let register = || self.call(|registrar| unsafe { registrar.register(start, len, access) });
+        let _hush = Hush::new();
+        match self.unmarker.map_or_else(register, |it| it.around(start, len, register)) {
             Ok(key) => {
                 self.counts.registrations.fetch_add(1, Relaxed);
                 self.counts.pinned_bytes.fetch_add(cost, Relaxed);

@@ -35,6 +35,7 @@ pub(super) struct Settings {
     pub(super) keep_keys: bool,
     pub(super) zeroed: bool,
     pub(super) checked: bool,
+    pub(super) wipe_on_fork: bool,
 }
 
 /// The settings of a [`Pool`].
@@ -57,6 +58,7 @@ impl<R: Registrar> PoolBuilder<R> {
             keep_keys: false,
             zeroed: false,
             checked: false,
+            wipe_on_fork: false,
         };
         let (classes, preallocate) = Default::default();
         Self { domain: domain.clone(), settings, classes, preallocate, reserve: 0 }
@@ -129,6 +131,16 @@ impl<R: Registrar> PoolBuilder<R> {
     /// at the trace level. Each of them then takes a lock and reads or writes the whole buffer.
     pub fn checked(mut self, check: bool) -> Self {
         self.settings.checked = check;
+        self
+    }
+
+    /// Gives a forked child zeroes in place of the pool's memory, so that `fork` copies none of it.
+    /// By default it copies every page that a device has pinned.
+    ///
+    /// Buffers that the child inherits then read as zeroes, and the pool uses no huge pages from
+    /// `vm.nr_hugepages`, which cannot be wiped.
+    pub fn wipe_on_fork(mut self, wipe: bool) -> Self {
+        self.settings.wipe_on_fork = wipe;
         self
     }
 
@@ -214,6 +226,7 @@ impl<R: Registrar> PoolBuilder<R> {
         let set = crate::settings::overrides();
         self.settings.huge_pages = set.huge_pages.unwrap_or(self.settings.huge_pages);
         self.settings.checked = set.checked.unwrap_or(self.settings.checked);
+        self.settings.wipe_on_fork = set.wipe_on_fork.unwrap_or(self.settings.wipe_on_fork);
         let device = &self.domain.core.device;
         device.check_caller()?;
         if let Some(node) = self.settings.node.filter(|node| !numa::nodes().contains(node)) {

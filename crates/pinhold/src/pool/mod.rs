@@ -143,10 +143,8 @@ impl<R: Registrar> Pool<R> {
         }
         let mut waiter = Waiter::new(&self.stock, len);
         // SAFETY: the lease was just taken from this pool, for `len`.
-        poll_fn(|task| {
-            waiter.poll_task(task.waker()).map_ok(|new| unsafe { Buffer::new(new, len) })
-        })
-        .await
+        let buffer = |lease| unsafe { Buffer::new(lease, len) };
+        poll_fn(|task| waiter.poll_task(task.waker()).map_ok(buffer)).await
     }
 
     /// Whether a registered buffer for `len` bytes is free right now. It is only a hint, since

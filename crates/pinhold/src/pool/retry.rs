@@ -22,7 +22,7 @@ pub(super) fn wake_soon(waker: Waker) {
     background::stay_loaded();
     let mut due = lock(DUE.get());
     if due.is_none()
-        && let Err(error) = background::spawn(c"pinhold-timer", run)
+        && let Err(error) = background::spawn(background::TIMER, run)
     {
         drop(due);
         return say!(

@@ -190,6 +190,15 @@ impl Stock {
         let device = &self.domain.device;
         device.check_thread()?;
         let (mapping, placement) = self.map(plan)?;
+        if !crate::settings::overrides().core_dump {
+            // A kernel that refuses writes no dumps.
+            let _ = mapping.keep_out_of_dumps();
+        }
+        if self.settings.wipe_on_fork
+            && let Err(error) = mapping.wipe_on_fork()
+        {
+            say!(Warn, "a fork will copy a slab of {}: {error}", ByteSize(plan.len));
+        }
         let request = Request::owning(&self.account, mapping, self.settings.access);
         let pinned = match effort {
             Effort::Gentle => device.try_pin(request)?,
@@ -246,6 +255,7 @@ impl Stock {
         };
         if let Some(page) = self.slabs.huge_page.filter(|&page| huge && len >= page) {
             if self.settings.huge_pages == HugePages::Always
+                && !self.settings.wipe_on_fork
                 && len.is_multiple_of(page)
                 && let Ok(placed) = Mapping::reserved_huge(len, page).map(|new| place(new, true))
                 && placed.0.populate().is_ok()

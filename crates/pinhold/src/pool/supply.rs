@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::books::Locked;
 use super::slabs::Effort;
 use super::stock::{Lease, Stock};
-use crate::domain::Ticket;
+use crate::domain::{Need, Ticket};
 use crate::sys::callback::Hush;
 use crate::sys::thread::Current;
 use crate::{ByteSize, Error, ErrorKind, Result};
@@ -45,6 +45,15 @@ const BEHIND: Refusal = Refusal {
          `get_timeout` or `get_async`, or give this pool a reserve.",
     )),
     remedy: Remedy::Turn,
+};
+
+/// The search goes on to a temporary buffer, so no caller sees it.
+const CROWDED: Refusal = Refusal {
+    error: Error::fixed(&(
+        ErrorKind::Exhausted,
+        "other default budgets keep all that may be kept.",
+    )),
+    remedy: Remedy::Budget,
 };
 
 const NONE_FREE: Error = Error::fixed(&(
@@ -135,7 +144,7 @@ impl Stock {
         if let Some(lease) = self.take(class, ticket, Reach::Far)? {
             return Ok(lease);
         }
-        let at_limit = self.is_at_limit(class);
+        let at_limit = self.is_at_limit(class) || !self.make_room_to_keep(class)?;
         let result = match refusal.error.kind() {
             ErrorKind::Exhausted if !at_limit => self.add(class, ticket, Effort::Reclaim),
             _ => Err(refusal),
@@ -200,6 +209,24 @@ impl Stock {
         self.classes[class].total.load(Relaxed) >= self.classes[class].limit
     }
 
+    /// As [`Budget::room_to_keep`](crate::Budget), for a pool that could serve a request without
+    /// keeping a slab, and has not been told to keep some.
+    fn room_to_keep(&self) -> usize {
+        let is_told = self.settings.keep_keys || self.account.unused_reserve() > 0;
+        let is_free = self.settings.temporary && !is_told;
+        if is_free { self.device().budget.room_to_keep() } else { usize::MAX }
+    }
+
+    /// Gives up this budget's idle regions until a slab of the class may be kept, if that helps.
+    fn make_room_to_keep(&self, class: usize) -> Result<bool> {
+        let (cost, budget) = (self.cost(self.classes[class].size)?, &self.device().budget);
+        let short = || cost.saturating_sub(self.room_to_keep());
+        if (1..=budget.pinned()).contains(&short()) {
+            budget.reclaim(|| Need { bytes: short(), domain: None, account: &self.account });
+        }
+        Ok(short() == 0)
+    }
+
     /// A buffer from a new slab, or from the one that another thread has just added.
     fn add(&self, class: usize, ticket: Ticket, effort: Effort) -> Result<Lease, Refusal> {
         let state = &self.classes[class];
@@ -210,7 +237,12 @@ impl Stock {
             return Ok(lease);
         }
         if !self.is_at_limit(class) {
-            return self.register(class, state.size, ticket, |most| self.grow(class, most, effort));
+            let room = self.room_to_keep();
+            if effort == Effort::Gentle && room < self.cost(state.size)? {
+                return Err(CROWDED);
+            }
+            let grow = |most: usize| self.grow(class, most.min(room), effort);
+            return self.register(class, state.size, ticket, grow);
         }
         let message = format!(
             "all {} buffers of the {} class are in use. Free one, wait, raise the class's count or \

@@ -7,8 +7,13 @@ use crate::sys::fork::Generation;
 
 /// Adds words to an error, which keeps its kind and becomes the new error's source.
 pub(super) fn explain(cause: io::Error, why: &str) -> io::Error {
+    explain_as(cause.kind(), cause, why)
+}
+
+/// The same, with another kind.
+pub(super) fn explain_as(kind: io::ErrorKind, cause: io::Error, why: &str) -> io::Error {
     let message = format!("{cause}: {why}");
-    io::Error::new(cause.kind(), Explained { message, cause: Some(cause) })
+    io::Error::new(kind, Explained { message, cause: Some(cause) })
 }
 
 /// The same kind, words and `errno`, with none of the program's code left inside.

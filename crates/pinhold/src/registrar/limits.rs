@@ -10,6 +10,9 @@ pub struct Limits {
     thread: Option<u64>,
     overlap: bool,
     memlock: bool,
+    /// What a registrar of ours is known not to do. Any other may do both.
+    may_split_mappings: bool,
+    may_use_verbs: bool,
 }
 
 impl Default for Limits {
@@ -20,6 +23,8 @@ impl Default for Limits {
             thread: None,
             overlap: true,
             memlock: true,
+            may_split_mappings: true,
+            may_use_verbs: true,
         }
     }
 }
@@ -80,7 +85,27 @@ impl Limits {
             thread: self.thread.or(other.thread),
             overlap: self.overlap && other.overlap,
             memlock: self.memlock || other.memlock,
+            may_split_mappings: self.may_split_mappings || other.may_split_mappings,
+            may_use_verbs: self.may_use_verbs || other.may_use_verbs,
         })
+    }
+
+    /// A region adds no mapping to the process.
+    pub(super) fn without_splits(self) -> Self {
+        Self { may_split_mappings: false, ..self }
+    }
+
+    /// The registrar does not call libibverbs.
+    pub(super) fn without_verbs(self) -> Self {
+        Self { may_use_verbs: false, ..self }
+    }
+
+    pub(crate) fn may_split_mappings(&self) -> bool {
+        self.may_split_mappings
+    }
+
+    pub(crate) fn may_use_verbs(&self) -> bool {
+        self.may_use_verbs
     }
 
     pub(crate) fn allows_this_thread(&self) -> bool {

@@ -18,14 +18,15 @@ pub use limits::Limits;
 pub use mlock::{Mlock, MlockKey};
 pub use several::{Both, Several};
 pub use uring::{Uring, UringKey};
+pub(crate) use verbs::Unmarker;
 pub use verbs::{Verbs, VerbsDevice, VerbsKey};
 
 /// Pins memory and makes it known to a device.
 ///
 /// A domain calls these methods on slow paths only, from any thread that its [`Limits`] allow, and
 /// holds no lock that a hit or a free needs. It turns a panic into an error. A registrar may
-/// allocate and free memory, and drop what it has of the library. If it asks for memory of the
-/// budget that it is serving, it gets an error.
+/// allocate and free memory, and drop what it has of the library. If it asks for memory of a budget
+/// that is waiting for it, directly or through another registrar or thread, it gets an error.
 pub trait Registrar: Send + Sync + 'static {
     /// What the device needs to be told in order to use a region.
     type Key: Send + Sync + 'static;

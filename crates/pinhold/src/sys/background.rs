@@ -3,7 +3,22 @@
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
 use std::{io, mem, ptr};
+
+use super::launch::Launch;
+use super::sanitizer;
+
+pub(crate) const MONITOR: &CStr = c"pinhold-monitor";
+pub(crate) const REAPER: &CStr = c"pinhold-reaper";
+pub(crate) const TIMER: &CStr = c"pinhold-timer";
+/// The threads that nobody joins. Every release knows those of the others by these names.
+pub(super) const NAMES: [&CStr; 3] = [MONITOR, REAPER, TIMER];
+
+pub(super) fn set_name(name: &CStr) {
+    // SAFETY: the name is a C string.
+    unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
+}
 
 /// Keeps `dlclose` from unmapping the library that this code is in. The first call waits for the
 /// loader, so its caller holds nothing that a library's constructor could want.
@@ -25,7 +40,8 @@ pub(crate) fn stay_loaded() {
     DONE.store(true, Release);
 }
 
-/// Starts a thread on which none of the program's signal handlers run. A panic in it aborts.
+/// Starts a thread on which none of the program's signal handlers run, and which has the settings
+/// of the [`Launch`]. A panic in it aborts.
 ///
 /// It is not one of the standard library's. Those begin by waiting for the loader's lock, which the
 /// thread that waits for them has if it is in a library's constructor.
@@ -35,21 +51,25 @@ pub(crate) fn stay_loaded() {
 /// What `work` borrows lives until the thread has ended.
 unsafe fn start<F: FnOnce() + Send>(name: &'static CStr, work: F) -> io::Result<libc::pthread_t> {
     extern "C" fn run<F: FnOnce()>(job: *mut c_void) -> *mut c_void {
+        sanitizer::begin_ignoring();
         // SAFETY: it is the box from below, which this thread now owns.
-        let (name, work) = *unsafe { Box::from_raw(job.cast::<(&CStr, F)>()) };
-        // SAFETY: the name is a C string.
-        unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
+        let (name, launch, work) = *unsafe { Box::from_raw(job.cast::<(&CStr, Launch, F)>()) };
+        launch.settle_in();
+        set_name(name);
         work();
+        sanitizer::end_ignoring();
         ptr::null_mut()
     }
-    let job = Box::into_raw(Box::new((name, work)));
+    let launch = Launch::get();
+    let job = Box::into_raw(Box::new((name, launch, work)));
     // SAFETY: zeroes are a signal set and a thread. The new thread inherits the mask, and the
     // caller's is put back. Without a thread, the box is still ours.
     unsafe {
         let (mut all, mut old, mut thread) = mem::zeroed();
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let status = libc::pthread_create(&mut thread, ptr::null(), run::<F>, job.cast());
+        let status = launch
+            .with_attributes(|them| libc::pthread_create(&mut thread, them, run::<F>, job.cast()));
         libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
         if status != 0 {
             drop(Box::from_raw(job));
@@ -91,23 +111,34 @@ impl Doorbell {
         Self(AtomicU32::new(QUIET))
     }
 
-    fn futex(&self, operation: libc::c_int, value: u32) {
-        let (operation, no_timeout) = (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<u8>());
-        // SAFETY: the word is valid, and neither operation writes to it.
-        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), operation, value, no_timeout) };
+    /// Says whether the call ended before the timeout.
+    fn futex(&self, operation: libc::c_int, value: u32, timeout: Duration) -> bool {
+        let operation = operation | libc::FUTEX_PRIVATE_FLAG;
+        let timeout = libc::timespec {
+            tv_sec: timeout.as_secs() as _,
+            tv_nsec: timeout.subsec_nanos().into(),
+        };
+        // SAFETY: the word and the timeout are valid, and neither operation writes to them.
+        let result = unsafe {
+            libc::syscall(libc::SYS_futex, self.0.as_ptr(), operation, value, &raw const timeout)
+        };
+        result != -1 || io::Error::last_os_error().raw_os_error() != Some(libc::ETIMEDOUT)
     }
 
     pub(crate) fn ring(&self) {
         if self.0.swap(RUNG, SeqCst) == ASLEEP {
-            self.futex(libc::FUTEX_WAKE, 1);
+            self.futex(libc::FUTEX_WAKE, 1, Duration::ZERO);
         }
     }
 
-    /// Returns once the bell has rung since the last wait.
-    pub(crate) fn wait(&self) {
+    /// Returns true once the bell has rung since the last such wait, or false after `timeout`.
+    pub(crate) fn wait(&self, timeout: Duration) -> bool {
         while self.0.swap(ASLEEP, SeqCst) != RUNG {
-            self.futex(libc::FUTEX_WAIT, ASLEEP);
+            if !self.futex(libc::FUTEX_WAIT, ASLEEP, timeout) {
+                return false;
+            }
         }
         self.0.swap(QUIET, SeqCst);
+        true
     }
 }

@@ -1,17 +1,20 @@
 //! Descriptors that the library keeps for good. A daemon may close all that it does not know, and
 //! their numbers then come to mean its own files.
 
+use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::{io, mem};
 
 use super::check;
+use super::shm::past_streams;
 
 pub(crate) struct Kept {
     fd: OwnedFd,
     identity: Option<(libc::dev_t, libc::ino_t)>,
 }
 
-fn identity(fd: RawFd) -> Option<(libc::dev_t, libc::ino_t)> {
+/// What tells the file behind a number from others.
+pub(crate) fn identity(fd: RawFd) -> Option<(libc::dev_t, libc::ino_t)> {
     // SAFETY: zeroes are a `stat`, and the call writes nothing else.
     unsafe {
         let mut status: libc::stat = mem::zeroed();
@@ -21,8 +24,9 @@ fn identity(fd: RawFd) -> Option<(libc::dev_t, libc::ino_t)> {
 
 impl Kept {
     /// For a file that has an inode of its own, as a userfaultfd does from Linux 5.12.
-    pub(crate) fn new(fd: OwnedFd) -> Self {
-        Self { identity: identity(fd.as_raw_fd()), fd }
+    pub(crate) fn new(file: File) -> io::Result<Self> {
+        let fd = OwnedFd::from(past_streams(file)?);
+        Ok(Self { identity: identity(fd.as_raw_fd()), fd })
     }
 
     /// Whether the number still means the file that it did.

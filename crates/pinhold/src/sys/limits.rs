@@ -37,7 +37,7 @@ pub(crate) fn memory() -> usize {
 
 /// A cgroup that limits this process's memory.
 pub(crate) struct MemoryCgroup {
-    /// Its `memory.max` or, in cgroup v1, its `memory.limit_in_bytes`.
+    /// Its `memory.max`, the `memory.high` above which it is throttled or, in cgroup v1, its `memory.limit_in_bytes`.
     pub(crate) limit_file: PathBuf,
     pub(crate) limit: usize,
 }
@@ -48,14 +48,17 @@ pub(crate) fn memory_cgroups() -> Vec<MemoryCgroup> {
     for line in fs::read_to_string("/proc/self/cgroup").unwrap_or_default().lines() {
         let mut fields = line.splitn(3, ':').skip(1);
         let (Some(controllers), Some(path)) = (fields.next(), fields.next()) else { continue };
-        let (root, file) = match controllers {
-            "" => ("/sys/fs/cgroup", "memory.max"),
+        let (root, files): (_, &[_]) = match controllers {
+            "" => ("/sys/fs/cgroup", &["memory.max", "memory.high"]),
             _ if controllers.split(',').any(|name| name == "memory") => {
-                ("/sys/fs/cgroup/memory", "memory.limit_in_bytes")
+                ("/sys/fs/cgroup/memory", &["memory.limit_in_bytes"])
             }
             _ => continue,
         };
-        for folder in Path::new(path.trim_start_matches('/')).ancestors() {
+        let folders = Path::new(path.trim_start_matches('/')).ancestors();
+        for (folder, file) in
+            folders.flat_map(|folder| files.iter().map(move |file| (folder, file)))
+        {
             let limit_file = Path::new(root).join(folder).join(file);
             let text = fs::read_to_string(&limit_file).unwrap_or_default();
             groups.extend(text.trim().parse().map(|limit| MemoryCgroup { limit_file, limit }));

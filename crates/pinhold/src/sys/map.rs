@@ -67,6 +67,15 @@ impl Mapping {
         self.advise(libc::MADV_POPULATE_WRITE)
     }
 
+    pub(crate) fn keep_out_of_dumps(&self) -> io::Result<()> {
+        self.advise(libc::MADV_DONTDUMP)
+    }
+
+    /// Gives forked children zeroes in its place. Reserved huge pages do not allow that.
+    pub(crate) fn wipe_on_fork(&self) -> io::Result<()> {
+        self.advise(libc::MADV_WIPEONFORK)
+    }
+
     fn advise(&self, advice: libc::c_int) -> io::Result<()> {
         // SAFETY: the range is ours, and no advice in this file changes its contents.
         check(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, advice) }).map(drop)

@@ -8,6 +8,7 @@ use super::fork::PerProcess;
 
 struct Topology {
     nodes: Vec<u32>,
+    with_cpus: Vec<u32>,
     /// For each CPU, where its node stands in `nodes`.
     rank_of_cpu: Vec<usize>,
 }
@@ -22,14 +23,16 @@ impl Default for Topology {
         if nodes.is_empty() {
             nodes.push(0);
         }
-        let mut rank_of_cpu = Vec::new();
+        let (mut with_cpus, mut rank_of_cpu) = (Vec::new(), Vec::new());
         for (rank, node) in nodes.iter().enumerate() {
-            for cpu in read(&format!("node{node}/cpulist")) {
+            let cpus = read(&format!("node{node}/cpulist"));
+            with_cpus.extend(cpus.first().map(|_| node));
+            for cpu in cpus {
                 rank_of_cpu.resize(rank_of_cpu.len().max(cpu as usize + 1), 0);
                 rank_of_cpu[cpu as usize] = rank;
             }
         }
-        Self { nodes, rank_of_cpu }
+        Self { nodes, with_cpus, rank_of_cpu }
     }
 }
 
@@ -48,6 +51,11 @@ pub(crate) fn parse_list(text: &str) -> Vec<u32> {
 /// The nodes that are online, in order; node 0 alone where the kernel does not say.
 pub(crate) fn nodes() -> &'static [u32] {
     &TOPOLOGY.get_or_inherit().nodes
+}
+
+/// Whether a node has a CPU. One without is a GPU's memory, or a CXL device's.
+pub(crate) fn has_cpus(node: u32) -> bool {
+    TOPOLOGY.get_or_inherit().with_cpus.contains(&node)
 }
 
 /// Where the calling thread's node stands in [`nodes`]. It makes no system call on x86-64, nor

@@ -72,6 +72,15 @@ impl SharedMapping {
         })
     }
 
+    pub(crate) fn keep_out_of_dumps(&self) -> io::Result<()> {
+        self.advise(libc::MADV_DONTDUMP)
+    }
+
+    /// Undoes any `MADV_DONTFORK` on it.
+    pub(crate) fn pass_to_children(&self) -> io::Result<()> {
+        self.advise(libc::MADV_DOFORK)
+    }
+
     fn advise(&self, advice: libc::c_int) -> io::Result<()> {
         // SAFETY: the range is ours, and no advice in this file changes its contents.
         check(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, advice) }).map(drop)

@@ -1,8 +1,9 @@
 //! userfaultfd, used only to hear that pages were unmapped or dropped. No page fault is handled.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 
 use super::descriptor::Kept;
 use super::{check, version};
@@ -50,7 +51,7 @@ impl Userfaultfd {
         // SAFETY: the call takes no pointers.
         let fd = check(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
-        let this = Self(Kept::new(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }));
+        let this = Self(Kept::new(unsafe { File::from_raw_fd(fd as RawFd) })?);
         let mut api = [API, FEATURES, 0, 0];
         this.ioctl(IOCTL_API, &mut api)?;
         if api[1] & FEATURE_WP == 0 {
@@ -80,18 +81,21 @@ impl Userfaultfd {
         answer.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
     }
 
+    // These two calls are raw. Code that stands in front of the C library's may allocate or lock,
+    // and so wait for the very `munmap` that waits for the monitor.
+
     /// Waits until there may be an event.
     pub(crate) fn wait(&self) {
         let mut poll = libc::pollfd { fd: self.0.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: `poll` is one valid entry.
-        unsafe { libc::poll(&mut poll, 1, -1) };
+        // SAFETY: `poll` is one valid entry, and there is neither a timeout nor a mask.
+        unsafe { libc::syscall(libc::SYS_ppoll, &raw mut poll, 1usize, 0usize, 0usize, 0usize) };
     }
 
     /// Reads the events that are ready, which lets the threads that caused them go on.
     pub(crate) fn read<'a>(&self, messages: &'a mut [Message]) -> &'a [Message] {
-        let (start, len) = (messages.as_mut_ptr().cast(), size_of_val(messages));
+        let (start, len) = (messages.as_mut_ptr(), size_of_val(messages));
         // SAFETY: the buffer is that long, and any bytes are a `Message`.
-        let read = unsafe { libc::read(self.0.as_raw_fd(), start, len) };
+        let read = unsafe { libc::syscall(libc::SYS_read, self.0.as_raw_fd(), start, len) };
         &messages[..read.max(0) as usize / size_of::<Message>()]
     }
 }

@@ -8,7 +8,8 @@ use std::os::fd::AsRawFd;
 use super::check;
 use super::descriptor::Kept;
 
-const PATH: &str = "/proc/self/maps";
+/// Not `/proc/self`, whose list is empty once the main thread has ended.
+pub(super) const PATH: &str = "/proc/thread-self/maps";
 
 /// `struct procmap_query`, from Linux 6.11.
 #[derive(Default)]
@@ -32,11 +33,13 @@ const PROCMAP_QUERY: libc::Ioctl = libc::_IOWR::<Query>(b'f' as u32, 17);
 const READ_OR_WRITE: u64 = 0x03;
 const SHARED: u64 = 0x08;
 
-struct Vma {
-    range: Range<usize>,
+pub(crate) struct Vma {
+    pub(crate) range: Range<usize>,
     /// Not if it can be neither read nor written: a GPU's driver holds its addresses that way, and
     /// changes what is behind them unseen.
-    private_anonymous: bool,
+    pub(crate) private_anonymous: bool,
+    /// Whether it is shared with a file on a block device. Only the list as text says.
+    pub(crate) writes_to_disk: bool,
 }
 
 impl Vma {
@@ -50,7 +53,8 @@ impl Vma {
             && rights.ends_with('p')
             && device == "00:00"
             && inode == "0";
-        Some(Self { range: address(start)?..address(end)?, private_anonymous })
+        let writes_to_disk = rights.ends_with('s') && !device.starts_with("00:");
+        Some(Self { range: address(start)?..address(end)?, private_anonymous, writes_to_disk })
     }
 }
 
@@ -63,7 +67,7 @@ impl Maps {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(io::Error::other(format!("it needs {PATH}. Mount /proc")))
             }
-            file => Ok(Self(Kept::new(file?.into()))),
+            file => Ok(Self(Kept::new(file?)?)),
         }
     }
 
@@ -76,7 +80,11 @@ impl Maps {
             && query.flags & SHARED == 0
             && query.inode == 0
             && query.device == [0; 2];
-        Ok(Vma { range: query.start as usize..query.end as usize, private_anonymous })
+        Ok(Vma {
+            range: query.start as usize..query.end as usize,
+            private_anonymous,
+            writes_to_disk: false,
+        })
     }
 
     /// The whole mappings that `range` lies in, if all are private and anonymous. Before Linux 6.11
@@ -90,8 +98,37 @@ impl Maps {
     }
 }
 
+fn listed_in(text: impl BufRead) -> impl Iterator<Item = Vma> {
+    text.split(b'\n').map_while(|line| Vma::parse(&line.ok()?))
+}
+
+/// The mappings that touch `range`, cut to it.
+pub(crate) fn within(range: &Range<usize>) -> Option<Vec<Vma>> {
+    let all = listed_in(BufReader::new(File::open(PATH).ok()?));
+    let inside = all.take_while(|vma| vma.range.start < range.end).filter_map(|vma| {
+        let range = vma.range.start.max(range.start)..vma.range.end.min(range.end);
+        (!range.is_empty()).then_some(Vma { range, ..vma })
+    });
+    Some(inside.collect())
+}
+
+/// The mappings whose `VmFlags` are `wanted`. The kernel walks all page tables for this.
+pub(crate) fn with_flags(wanted: impl Fn(&[&str]) -> bool) -> Option<Vec<Vma>> {
+    let (mut found, mut last) = (Vec::new(), None);
+    for line in BufReader::new(File::open("/proc/thread-self/smaps").ok()?).split(b'\n') {
+        let line = line.ok()?;
+        if let Some(flags) = line.strip_prefix(b"VmFlags:") {
+            let flags = Vec::from_iter(str::from_utf8(flags).ok()?.split_whitespace());
+            found.extend(last.take().filter(|_| wanted(&flags)));
+        } else {
+            last = Vma::parse(&line).or(last);
+        }
+    }
+    Some(found)
+}
+
 fn from_text(text: impl BufRead, range: &Range<usize>) -> Option<Range<usize>> {
-    let mut lines = text.split(b'\n').map_while(|line| Vma::parse(&line.ok()?));
+    let mut lines = listed_in(text);
     let mut at = |address| {
         lines.find(|vma| vma.range.end > address).filter(|vma| vma.range.start <= address)
     };

@@ -11,6 +11,7 @@ use super::log::{ADDRESS_LIMIT, Log};
 use super::{ENDINGS, NoWitness, Probe};
 use crate::sys::callback::say;
 use crate::sys::fork::PerProcess;
+use crate::sys::map_count::{self, Step};
 use crate::sys::sync::atomic::{AtomicU64, fence};
 use crate::sys::sync::{lock, yield_now};
 use crate::sys::uffd::{self, Message, Userfaultfd};
@@ -137,7 +138,7 @@ impl Monitor {
         // The thread fills the cell, with no allocation, once it has left the code that allocates.
         let new = Arc::new((new, OnceLock::new()));
         let for_thread = new.clone();
-        background::spawn(c"pinhold-monitor", move || {
+        background::spawn(background::MONITOR, move || {
             let (monitor, started) = &*for_thread;
             // If the program could close its descriptor, the thread would wait on whatever got the
             // number next, and read its data, while every watched `munmap` hung.
@@ -191,6 +192,9 @@ impl Monitor {
         }
         if !probe.is_clear(self) {
             return Err(NoWitness::Unsettled);
+        }
+        if !map_count::allows(Step::Watch) {
+            return Err(NoWitness::WatchRefused);
         }
         // Another thread may change the rest of the mapping between the two steps.
         for _ in 0..3 {

@@ -247,3 +247,60 @@ fn a_last_client_that_is_stopped_as_it_leaves_keeps_nobody_waiting_for_ever() {
     assert_fails(builder.open(), TimedOut, "its last client is stopped");
     assert_fails(builder.open_fd(&file), TimedOut, "its last client is stopped");
 }
+
+/// Makes `open` answer as gVisor does when it is asked for an unnamed file.
+fn refuse_unnamed_files() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let flags = std::mem::offset_of!(libc::seccomp_data, args) as u32 + 16;
+    install_filter(&mut [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_openat as u32, 3),
+        step(BPF_LD | BPF_W | BPF_ABS, flags, 0),
+        step(BPF_JMP | BPF_JSET, (libc::O_TMPFILE & !libc::O_DIRECTORY) as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EOPNOTSUPP as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ]);
+}
+
+#[test]
+fn a_named_arena_needs_no_unnamed_file() {
+    alone(|| {
+        refuse_unnamed_files();
+        let (folder, builder) = named();
+        let files = || {
+            let names = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name());
+            Vec::from_iter(names.map(|name| name.into_string().unwrap()))
+        };
+        let kill_a_creator_of = |name: &str| {
+            let slow = Arena::builder(name).folder(folder.path()).size(256 * MIB);
+            let draft = folder.path().join(format!("pinhold-draft.{name}"));
+            while !draft.exists() {
+                let _ = slow.remove();
+                let creator = Child::start(|_| drop(slow.create()));
+                while !draft.exists() && slow.open().is_err() {}
+                drop(creator);
+            }
+        };
+        kill_a_creator_of("a");
+        let _ = builder.remove();
+        assert_eq!(files(), [""; 0]);
+
+        kill_a_creator_of("other");
+        let _ = fs::remove_file(folder.path().join("pinhold.other"));
+        let builder = builder.size(MIB).mode(0o640);
+        let racers = std::thread::scope(|scope| {
+            [(); 4]
+                .map(|()| scope.spawn(|| builder.open_or_create()))
+                .map(|it| it.join().unwrap().unwrap())
+        });
+        assert!(racers.iter().all(|arena| arena.id() == racers[0].id()));
+        assert_eq!(files(), ["pinhold.a"]);
+        let metadata = fs::metadata(folder.path().join("pinhold.a")).unwrap();
+        assert_eq!((metadata.mode() & 0o777, metadata.nlink()), (0o640, 1));
+
+        let refused = Arena::builder("b").folder(folder.path()).size(1 << 42).create();
+        assert_fails(refused, Exhausted, "cannot reserve");
+        assert_eq!(files(), ["pinhold.a"]);
+    });
+}

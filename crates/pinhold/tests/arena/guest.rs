@@ -127,13 +127,16 @@ impl log::Log for Warnings {
     fn flush(&self) {}
 }
 
+fn mount(arguments: &[&str]) {
+    Command::new("mount").args(arguments).status().unwrap();
+}
+
 #[test]
 #[ignore = "needs the guest"]
 fn small_limits_are_errors_that_name_the_fix() {
     alone(|| {
         // SAFETY: the call takes no pointers.
         assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
-        let mount = |arguments: &[&str]| Command::new("mount").args(arguments).status().unwrap();
         mount(&["-t", "tmpfs", "-o", "size=16M", "small", "/dev/shm"]);
         assert_fails(
             Arena::builder("a").size(20 * MIB).create(),
@@ -155,6 +158,27 @@ fn small_limits_are_errors_that_name_the_fix() {
         fs::write("/sys/fs/cgroup/arena/cgroup.procs", "0").unwrap();
         let _first = anonymous(40 * MIB);
         assert_fails(Arena::anonymous().size(40 * MIB).create(), ErrorKind::Exhausted, "--memory");
+
+        fs::write("/sys/fs/cgroup/arena/memory.max", "1G").unwrap();
+        fs::write("/sys/fs/cgroup/arena/memory.high", "64M").unwrap();
+        let refused = Arena::anonymous().size(40 * MIB).create();
+        assert_fails(refused, ErrorKind::Exhausted, "memory.high");
+        assert_eq!(pinhold::Budget::default().limit(), 32 * MIB);
+    });
+}
+
+/// The guest has no such node, so only its list of CPUs is made up.
+#[test]
+#[ignore = "needs the guest"]
+fn a_node_without_a_cpu_is_used_only_on_request() {
+    alone(|| {
+        // SAFETY: the call takes only a number.
+        assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+        mount(&["--bind", "/dev/null", "/sys/devices/system/node/node1/cpulist"]);
+        for (builder, node) in [(Arena::anonymous(), 0), (Arena::anonymous().nodes([1]), 1)] {
+            let arena = builder.size(16 * MIB).create().unwrap();
+            assert!(is_on(&arena.alloc(arena.capacity()).unwrap(), node));
+        }
     });
 }
 

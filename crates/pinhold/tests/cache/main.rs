@@ -3,6 +3,7 @@
 mod behaviour;
 mod callbacks;
 mod descriptor;
+mod host;
 mod limits;
 mod liveness;
 mod model;

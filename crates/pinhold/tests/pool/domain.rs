@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use pinhold::registrar::Limits;
 use pinhold::{Access, Budget, Domain, ErrorKind, Pool};
-use pinhold_testkit::{Fake, FakeKey, assert_says, page};
+use pinhold_testkit::{Call, Fake, FakeKey, assert_says, page};
 
 use crate::support::*;
 
@@ -164,4 +164,34 @@ fn impossible_domains_and_ranges_are_errors() {
         }
     }
     rig.assert_empty();
+}
+
+#[test]
+fn a_registration_under_way_counts_against_overlaps_and_revoking() {
+    let rig = Rig::with_limits(MIB, Limits::default().without_overlap());
+    let caches = [(); 2].map(|()| pinhold::Cache::builder(&rig.domain).build().unwrap());
+    let bytes = &*private_pages(3 * UNIT);
+    let register = |part: &[u8]| {
+        // SAFETY: the pages stay mapped, and the fake reaches nothing.
+        unsafe {
+            rig.domain.register_raw(NonNull::from(part).cast(), part.len(), Access::REMOTE_READ)
+        }
+    };
+    let (begun, resume) =
+        rig.stall(|call| matches!(call, Call::Register(it) if it.len() == UNIT + 1));
+    std::thread::scope(|scope| {
+        let first = scope.spawn(|| register(&bytes[..=UNIT]).unwrap());
+        begun.recv().unwrap();
+        assert_fails(register(&bytes[UNIT + 1..]), ErrorKind::Busy, "overlaps");
+        assert_fails(caches[0].get(&bytes[UNIT..]), ErrorKind::Busy, "overlaps");
+        assert_fails(caches[1].revoke(bytes.as_ptr_range()), ErrorKind::Busy, "can still reach");
+        register(&bytes[2 * UNIT..]).unwrap();
+        drop(resume);
+        first.join().unwrap();
+    });
+    // A registration that was refused leaves nothing in the way.
+    rig.fake.on_call(|_| Err(std::io::Error::other("on purpose")));
+    assert_fails(register(bytes), ErrorKind::Registrar, "on purpose");
+    rig.fake.on_call(|_| Ok(()));
+    register(bytes).unwrap();
 }

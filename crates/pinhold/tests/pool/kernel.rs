@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
 use pinhold::registrar::{Both, Limits, Mlock, Uring, UringKey};
-use pinhold::{Access, Budget, Domain, ErrorKind, Pool};
+use pinhold::{Access, Arena, Budget, Cache, Domain, ErrorKind, Pool};
 use pinhold_loopback::{Loopback, PipeLoopback, RingLoopback};
 use pinhold_testkit::{
     Fake, alone, assert_says, page, refuse_system_calls, restrict_memlock, skip,
@@ -152,16 +152,16 @@ fn memory_that_the_kernel_refuses_costs_nothing() {
 }
 
 #[test]
-fn the_default_budget_is_the_memlock_limit_of_an_ordinary_user() {
+fn the_default_budget_is_most_of_an_ordinary_users_memlock_limit() {
     alone(|| {
         restrict_memlock(4 * MIB);
-        assert_eq!(Budget::default().limit(), 4 * MIB);
+        assert_eq!(Budget::default().limit(), 3 * MIB);
         assert!(Domain::builder(Fake::new()).build().unwrap().budget().limit() > 4 * MIB);
         let domain = Domain::builder(Mlock::new()).build().unwrap();
         let pool = Pool::builder(&domain).build().unwrap();
         for len in [KIB, MIB, UNIT] {
             let mut buffers = take_all(&pool, len);
-            assert_eq!((buffers.len() * len, locked_bytes()), (4 * MIB, 4 * MIB));
+            assert_eq!((buffers.len() * len, locked_bytes()), (3 * MIB, 3 * MIB));
             assert_reaches_buffer(&mut PipeLoopback::new().unwrap(), &domain, &mut buffers[0]);
         }
         let _half = pool.get(2 * MIB).unwrap();
@@ -170,6 +170,33 @@ fn the_default_budget_is_the_memlock_limit_of_an_ordinary_user() {
             assert_says(&error, words);
         }
         assert_eq!(locked_bytes(), 2 * MIB);
+    });
+}
+
+#[test]
+fn default_budgets_together_leave_the_program_lockable_memory() {
+    alone(|| {
+        restrict_memlock(4 * MIB);
+        let domains = [(); 4].map(|()| Domain::builder(Mlock::new()).build().unwrap());
+        let pools = domains.each_ref().map(|domain| Pool::builder(domain).build().unwrap());
+        for pool in &pools {
+            assert!(take_all(pool, UNIT).len() >= MIB / UNIT);
+            assert_eq!(locked_bytes(), 3 * MIB);
+        }
+        let cache = Cache::builder(&domains[1]).build().unwrap();
+        let arena = Arena::anonymous().size(MIB).create().unwrap();
+        let attachment = arena.attach(&domains[2]).unwrap();
+        cache.get(private_pages(UNIT)).unwrap();
+        attachment.hold(&arena.alloc(UNIT).unwrap()).unwrap();
+        assert_eq!(locked_bytes(), 3 * MIB);
+
+        // What one gives up, another may keep, and it makes room among its own for a new class.
+        pools[0].trim().unwrap();
+        drop(pools[0].get(MIB).unwrap());
+        for len in [UNIT, 2 * UNIT] {
+            drop(take_all(&pools[1], len));
+            assert_eq!(pools[1].stats().class_for(len).free() * len, 2 * MIB);
+        }
     });
 }
 

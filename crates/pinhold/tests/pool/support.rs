@@ -62,13 +62,17 @@ impl Rig {
         assert_eq!((stats.regions(), stats.pinned_bytes()), (0, 0));
     }
 
-    /// Makes the next deregistration block. The first channel says that it has begun, and dropping
-    /// the second lets it and all others go on.
     pub fn stall_deregistration(&self) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
+        self.stall(|call| matches!(call, Call::Deregister(_)))
+    }
+
+    /// Makes the next call that `picks` picks block. The first channel says that it has begun, and
+    /// dropping the second lets it and all others go on.
+    pub fn stall(&self, picks: fn(&Call) -> bool) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
         let ((begun, hear), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
         let resumed = Mutex::new(resumed);
         self.fake.on_call(move |call| {
-            if let Call::Deregister(_) = call {
+            if picks(&call) {
                 let _ = begun.send(());
                 let _ = resumed.lock().unwrap().recv();
             }

@@ -1,14 +1,16 @@
 //! Waiting for a buffer: timeouts, wake-ups, cancelling, and wakers that misbehave.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, mpsc};
 use std::task::{RawWaker, RawWakerVTable, Waker};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
-use pinhold::ErrorKind;
 use pinhold::registrar::Limits;
-use pinhold_testkit::Call;
+use pinhold::{Arena, Cache, Domain, ErrorKind, Pool};
+use pinhold_testkit::{Call, Fake};
 
 use crate::support::*;
 
@@ -44,7 +46,7 @@ fn a_free_on_another_thread_wakes_a_blocked_one() {
 
 #[test]
 fn whatever_frees_room_wakes_a_waiter() {
-    type Blocker = fn(&Rig, &pinhold::Pool<pinhold_testkit::Fake>) -> Box<dyn Send>;
+    type Blocker = fn(&Rig, &Pool<Fake>) -> Box<dyn Send>;
     let blockers: [Blocker; 7] = [
         |_, pool| Box::new(pool.get(2 * UNIT).unwrap()),
         |_, pool| Box::new(pool.get(1).unwrap()),
@@ -91,6 +93,74 @@ fn a_waiter_also_waits_for_a_class_a_region_or_the_kernel() {
         let mut request = Request::waiting(&pool, UNIT);
         drop(only);
         request.outcome().unwrap();
+    }
+}
+
+#[test]
+fn a_region_that_was_being_registered_when_a_waiter_tried_is_not_left_idle() {
+    type User = fn(&Rig) -> Box<dyn Fn() + Sync>;
+    let users: [User; 3] = [
+        |rig| {
+            let arena = Arena::anonymous().size(4 * MIB).create().unwrap();
+            let (attachment, block) = (arena.attach(&rig.domain).unwrap(), arena.alloc(1).unwrap());
+            Box::new(move || drop(attachment.hold(&block).unwrap()))
+        },
+        |rig| {
+            let (cache, bytes) = (Cache::builder(&rig.domain).build().unwrap(), private_pages(1));
+            Box::new(move || drop(cache.get(bytes).unwrap()))
+        },
+        |rig| {
+            let other = rig.pool();
+            Box::new(move || drop(other.get(1).unwrap()))
+        },
+    ];
+    for user in users {
+        let rig = Rig::new(MIB);
+        let (pool, user) = (rig.pool(), user(&rig));
+        let (begun, resume) = rig.stall(|call| matches!(call, Call::Register(_)));
+        let mut request = thread::scope(|scope| {
+            scope.spawn(&*user);
+            begun.recv().unwrap();
+            let request = Request::waiting(&pool, MIB);
+            drop(resume);
+            request
+        });
+        request.outcome().unwrap();
+    }
+}
+
+#[test]
+fn a_waiter_gets_what_another_domain_has_deferred_to_its_thread() {
+    let rig = Rig::with_limits(UNIT, Limits::default().on_this_thread_only());
+    let other = Domain::builder(Fake::new()).shared_budget(rig.domain.budget()).build().unwrap();
+    let registered = rig.domain.register(vec![0u8]).unwrap();
+    let mut request = Request::waiting(&Pool::builder(&other).build().unwrap(), UNIT);
+    on_another_thread(|| drop(registered));
+    request.outcome().unwrap();
+}
+
+/// The card or the kernel gets room back from another budget, the program or another process.
+#[test]
+fn a_waiter_finds_room_that_came_back_unannounced() {
+    let rig = Rig::new(MIB);
+    let (pool, _pinned) = (rig.pool(), rig.domain.register(vec![0u8]).unwrap());
+    let refuse_at_first = || {
+        let refusals = AtomicUsize::new(0);
+        rig.fake.on_call(move |call| match call {
+            Call::Register(_) if refusals.fetch_add(1, SeqCst) < 20 => {
+                Err(io::ErrorKind::OutOfMemory.into())
+            }
+            _ => Ok(()),
+        });
+    };
+    refuse_at_first();
+    let _first = pool.get_timeout(UNIT, Duration::MAX).unwrap();
+
+    refuse_at_first();
+    let (mut request, (wake, woken)) = (Request::new(&pool, UNIT), mpsc::channel());
+    let waker = waker(move || _ = wake.send(()));
+    while request.poll_with(&waker).map(Result::unwrap).is_pending() {
+        woken.recv_timeout(LONG).unwrap();
     }
 }
 

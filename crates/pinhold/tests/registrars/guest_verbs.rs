@@ -1,10 +1,13 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::{fs, io, ptr, thread};
 
-use pinhold::registrar::Verbs;
-use pinhold::{Access, ErrorKind};
+use pinhold::registrar::{Verbs, VerbsKey};
+use pinhold::{Access, Arena, Cache, Domain, ErrorKind, Pool, Registrar};
 use pinhold_loopback::{Address, Local, Loopback, QueuePair, Remote};
 
 use crate::process::{alone_with_alarm, logged, pretend_an_old_kernel};
@@ -169,5 +172,114 @@ fn an_old_kernel_gets_a_warning_about_fork() {
         pretend_an_old_kernel();
         Verbs::open_first().unwrap();
         assert_says(&logged(), "RDMAV_FORK_SAFE=1");
+    });
+}
+
+/// A registrar of the program's own that goes through libibverbs, as one on UCX does.
+struct Wrapped(Verbs);
+
+impl Registrar for Wrapped {
+    type Key = VerbsKey;
+
+    unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> io::Result<VerbsKey> {
+        // SAFETY: the caller keeps the same contract.
+        unsafe { self.0.register(start, len, access) }
+    }
+
+    unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: VerbsKey) -> io::Result<()> {
+        // SAFETY: the caller keeps the same contract.
+        unsafe { self.0.deregister(start, len, key) }
+    }
+}
+
+fn ibv_fork_init() {
+    // SAFETY: the library is safe to load, and the function has that type.
+    unsafe {
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW);
+        let function = libc::dlvsym(library, c"ibv_fork_init".as_ptr(), c"IBVERBS_1.1".as_ptr());
+        assert_eq!(std::mem::transmute::<*mut libc::c_void, extern "C" fn() -> i32>(function)(), 0);
+    }
+}
+
+/// Whether a forked child has the page at `start`.
+fn is_inherited(start: *const u8) -> bool {
+    let start = start.map_addr(|address| address / page() * page()).cast_mut();
+    // SAFETY: the call changes nothing.
+    let is_mapped = || assert_eq!(unsafe { libc::msync(start.cast(), 1, libc::MS_ASYNC) }, 0);
+    std::panic::catch_unwind(|| in_child(is_mapped)).is_ok()
+}
+
+fn children_get_all_memory<R: Registrar<Key = VerbsKey>>(verbs: &Verbs, registrar: R) {
+    let domain = Domain::builder(registrar).build().unwrap();
+    let (cache, pool) = (Cache::builder(&domain).build().unwrap(), Pool::builder(&domain).build());
+    let arena = Arena::anonymous().size(4 << 20).create().unwrap();
+    let _attachment = arena.attach(&domain).unwrap();
+    let (buffer, registered) =
+        (pool.unwrap().get(8).unwrap(), domain.register(vec![3; 8]).unwrap());
+    let mut remembered = vec![1u8; 100_000];
+    cache.get(&remembered).unwrap();
+    in_child(|| {
+        arena.put("key", [remembered[50_000], buffer[0], registered[0]]).unwrap();
+    });
+    assert_eq!(*arena.get("key").unwrap().unwrap(), [1, 0, 3]);
+
+    // The parent's key still reaches the parent's pages.
+    remembered.fill(2);
+    let source = cache.get(&remembered[..4000]).unwrap();
+    let mut device = pinhold_loopback::VerbsLoopback::new(verbs).unwrap();
+    assert_eq!(device.read(source.as_ptr(), 4000, source.key()).unwrap(), [2; 4000]);
+    assert_eq!(cache.stats().misses(), 1);
+
+    // Nor does a fork come between a registration and its undoing.
+    let (busy, done) = (vec![4u8; 1 << 20], AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(SeqCst) {
+                drop((cache.get(&busy).unwrap(), cache.flush()));
+            }
+        });
+        let always = (0..40).all(|_| is_inherited(&busy[500_000]));
+        done.store(true, SeqCst);
+        assert!(always);
+    });
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn after_ibv_fork_init_a_child_still_has_all_memory() {
+    alone_with_alarm(|| {
+        ibv_fork_init();
+        let verbs = open_verbs();
+        let memory = Memory::new(1);
+        let _behind_our_back = memory.pin(&verbs, 0..1);
+        assert!(!is_inherited(memory.at(0).as_ptr()));
+        children_get_all_memory(&verbs, verbs.clone());
+        children_get_all_memory(&verbs, Wrapped(verbs.clone()));
+
+        // Another library registers a block.
+        let arena = Arena::anonymous().size(1 << 20).create().unwrap();
+        let block = arena.alloc(64).unwrap();
+        // SAFETY: the device is never told to use it.
+        unsafe { verbs.register(NonNull::from(&block[0]), 64, Access::LOCAL_READ) }.unwrap();
+        in_child(|| arena.check().unwrap());
+    });
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn without_it_the_programs_own_mark_stays() {
+    alone_with_alarm(|| {
+        let (memory, domain) = (Memory::new(1), Domain::builder(open_verbs()).build().unwrap());
+        // SAFETY: the advice changes no contents, and the page stays mapped.
+        let _registration = unsafe {
+            assert_eq!(libc::madvise(memory.at(0).as_ptr().cast(), page(), libc::MADV_DONTFORK), 0);
+            domain.register_raw(memory.at(0), page(), Access::LOCAL_WRITE).unwrap()
+        };
+        assert!(!is_inherited(memory.at(0).as_ptr()));
     });
 }

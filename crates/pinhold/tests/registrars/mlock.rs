@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::{io, thread};
 
 use pinhold::registrar::Mlock;
@@ -98,6 +99,71 @@ fn any_memlock_limit_means_no_room() {
             restrict_memlock(limit);
             let error = Memory::new(2).refusal(&Mlock::new(), pages(0..2));
             assert_eq!(error.kind(), io::ErrorKind::OutOfMemory);
+        });
+    }
+}
+
+fn lock_as_the_program(memory: &Memory, numbers: Range<usize>, flags: libc::c_uint) {
+    let (start, len) = (memory.at(pages(numbers.clone()).start).as_ptr(), pages(numbers).len());
+    // SAFETY: locking changes no contents.
+    assert_eq!(unsafe { libc::syscall(libc::SYS_mlock2, start, len, flags) }, 0);
+}
+
+#[test]
+fn the_programs_own_locks_outlast_a_region() {
+    let (memory, mlock) = (Memory::new(6), Mlock::new());
+    lock_as_the_program(&memory, 1..3, 0);
+    let (low, high) = (memory.pin(&mlock, pages(0..4)), memory.pin(&mlock, pages(2..6)));
+    assert_eq!(memory.locked_pages(), [0, 1, 2, 3, 4, 5]);
+    low.end();
+    high.end();
+    assert_eq!(memory.locked_pages(), [1, 2]);
+}
+
+#[test]
+fn a_lock_that_mremap_moved_or_extended_ends_with_its_region() {
+    const SLACK: usize = 16;
+    for (moves, programs_flags) in [(0, None), (1, None), (3, None), (0, Some(0)), (2, Some(0))] {
+        in_child(|| {
+            let (memory, programs, mlock) = (Memory::new(5 * SLACK), Memory::new(2), Mlock::new());
+            programs_flags.inspect(|&flags| lock_as_the_program(&programs, 0..2, flags));
+            let region = memory.pin(&mlock, pages(0..2));
+            memory.unmap(pages(2..5 * SLACK));
+            let at = |step: usize| memory.at(step * SLACK * page()).as_ptr();
+            let len = |step: usize| (2 + step) * page();
+            // SAFETY: the pages are ours, and nothing refers to them.
+            unsafe {
+                for step in 0..moves {
+                    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+                    libc::mremap(at(step).cast(), len(step), len(step + 1), flags, at(step + 1));
+                }
+                libc::mremap(at(moves).cast(), len(moves), 8 * page(), 0);
+            }
+            assert_eq!(memory.locked_pages(), Vec::from_iter(moves * SLACK..moves * SLACK + 8));
+            region.end();
+            assert_eq!(memory.locked_pages(), []);
+            assert_eq!(programs.locked_pages().len(), programs_flags.map_or(0, |_| 2));
+        });
+    }
+}
+
+#[test]
+fn the_search_for_such_locks_leaves_the_programs_on_fault_locks() {
+    for (is_early, is_secret) in [(true, false), (false, true)] {
+        in_child(|| {
+            let (memory, programs, mlock) = (Memory::new(2), Memory::new(2), Mlock::new());
+            if is_secret {
+                // SAFETY: the advice changes no contents.
+                unsafe {
+                    libc::madvise(programs.at(0).as_ptr().cast(), 2 * page(), libc::MADV_DONTDUMP)
+                };
+            }
+            is_early.then(|| lock_as_the_program(&programs, 0..2, libc::MLOCK_ONFAULT));
+            let region = memory.pin(&mlock, pages(0..2));
+            lock_as_the_program(&programs, 0..2, libc::MLOCK_ONFAULT);
+            memory.replace(pages(0..2));
+            region.end();
+            assert_eq!(programs.locked_pages(), [0, 1]);
         });
     }
 }

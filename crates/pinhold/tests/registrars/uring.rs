@@ -170,3 +170,54 @@ fn guest_room_that_was_given_back_can_be_used_at_once() {
         assert_eq!(memory.refusal(&uring, 0..2 << 20).kind(), io::ErrorKind::OutOfMemory);
     });
 }
+
+/// A read from a pipe stays in flight, and keeps the pipe's end open, for as long as its ring lives.
+#[test]
+fn closing_a_ring_ends_its_requests_only_under_a_weak_registrar() {
+    fn has_reader(writer: &io::PipeWriter, patience_ms: i32) -> bool {
+        let mut poll = libc::pollfd { fd: writer.as_raw_fd(), events: 0, revents: 0 };
+        // SAFETY: `poll` is one valid entry. The ring's end may interrupt the call.
+        (0..3).all(|_| unsafe { libc::poll(&mut poll, 1, patience_ms) } != 1)
+    }
+    // Alone, or another test's fork would have the ring and the pipe too.
+    pinhold_testkit::alone(|| {
+        for is_weak in [false, true] {
+            let Some(mut ring) = ring() else { return };
+            let make = if is_weak { Uring::weak } else { Uring::new };
+            let (memory, uring) = (Memory::new(1), make(ring.as_fd(), 0..2).unwrap());
+            let (region, (reader, writer)) = (memory.pin(&uring, 0..8), io::pipe().unwrap());
+            let (fd, start) = (io_uring::types::Fd(reader.as_raw_fd()), memory.at(0).as_ptr());
+            let read = io_uring::opcode::ReadFixed::new(fd, start, 8, region.key.index());
+            // SAFETY: the memory stays mapped until the process ends.
+            unsafe { ring.submission().push(&read.build()) }.unwrap();
+            ring.submit().unwrap();
+            drop((reader, ring));
+            assert_eq!(has_reader(&writer, if is_weak { 20_000 } else { 50 }), !is_weak);
+            region.end();
+        }
+    });
+}
+
+#[test]
+fn a_weak_registrar_never_takes_a_later_ring_for_its_own() {
+    pinhold_testkit::alone(|| {
+        let (Some(first), Some(second)) = (ring(), ring()) else { return };
+        let (memory, number) = (Memory::new(1), first.as_raw_fd());
+        let weak = Uring::weak_with_rings([&first, &second], 0..2).unwrap();
+        let early = memory.pin(&weak, 0..1);
+        drop(first);
+        let later = ring().unwrap();
+        assert_eq!(later.as_raw_fd(), number);
+        let others = Uring::new(&later, 0..2).unwrap();
+        let _others = memory.pin(&others, 0..1);
+
+        let late = memory.pin(&weak, 0..1);
+        assert_eq!((slots_in_use(&second), slots_in_use(&later)), (2, 1));
+        early.end();
+        assert_eq!((slots_in_use(&second), slots_in_use(&later)), (1, 1));
+        drop(second);
+        assert_says(&memory.refusal(&weak, 0..1), "the ring was closed");
+        late.end();
+        assert_eq!(slots_in_use(&later), 1);
+    });
+}

@@ -33,6 +33,8 @@ const LEFT_OUT: &[LeftOut] = &[
         "eviction::a_client_that_loses_a_free_run",
         "faults::a_fault_at_any_call",
         "files::racing_creators",
+        "host::default_caches_together",
+        "host::watching_leaves",
         "kills::",
         "limits::a_million_regions_work",
         "liveness::caches_come_and_go",

@@ -26,26 +26,13 @@ const LENIENT_TESTS: &[&str] = &[
     "waiting::whatever_frees_room_wakes_a_waiter",
     // A logger, a payload or a fake registrar's hook keeps what they made alive.
     "callbacks::",
+    "reentry::",
     "behaviour::a_registrar_that_refuses_overlaps_never_sees_one",
     "limits::every_kind_of_refusal_evicts_and_retries",
     "waiting::a_waiter_also_waits_for_a_class_a_region_or_the_kernel",
 ];
 
 const LEFT_OUT: &[LeftOut] = &[
-    LeftOut::Cannot(
-        &[
-            "mlock::a_child_counts_for_itself",
-            "mlock::a_failure_half_way_unlocks_only_its_own_pages",
-            "mlock::a_late_end_leaves_the_next_mapping_locked",
-            "mlock::a_page_stays_locked_until_its_last_region_ends",
-            "mlock::a_region_that_ends_never_unlocks_one_that_begins",
-            "mlock::any_memlock_limit_means_no_room",
-            "mlock::unlocks_what_lies_beyond_holes",
-            "kernel::idle_slabs_give_way_when_the_kernel_refuses_a_lock",
-            "kernel::the_default_budget_is_the_memlock_limit_of_an_ordinary_user",
-        ],
-        "the sanitizer's mlock does nothing",
-    ),
     LeftOut::Cannot(&["hot_paths::"], "the tracer would protect the sanitizer's own memory"),
     LeftOut::Cannot(
         &["blocks::allocating_freeing_and_reading_make_no_system_call"],

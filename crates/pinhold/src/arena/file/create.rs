@@ -1,4 +1,4 @@
-//! Making an arena. It has no name until it is finished, so a creator that is killed leaves none.
+//! Making an arena. It gets its name only when it is finished, so nobody opens half an arena.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -37,9 +37,7 @@ impl<'a> Draft<'a> {
         let make = || {
             let file = match name {
                 Some(name) => {
-                    let mut options = File::options();
-                    options.read(true).write(true).mode(0o600).custom_flags(libc::O_TMPFILE);
-                    let file = options.open(name.folder())?;
+                    let file = hidden_file(name)?;
                     // Not when opening, where the umask would have its say.
                     file.set_permissions(Permissions::from_mode(mode))?;
                     file
@@ -49,13 +47,6 @@ impl<'a> Draft<'a> {
             Ok(Self { space: Space::of(&file)?, file: shm::past_streams(file)?, name })
         };
         make().map_err(|cause: io::Error| match name {
-            Some(name) if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                let message = format!(
-                    "cannot create {name}: its file system cannot make unnamed files. Set \
-                     PINHOLD_DIR to a tmpfs."
-                );
-                Error::caused(ErrorKind::Unsupported, message, &cause)
-            }
             Some(name) => failed(format_args!("create {name}"), &cause),
             None => failed("create an anonymous arena", &cause),
         })
@@ -177,6 +168,27 @@ impl<'a> Draft<'a> {
             ),
             _ => failed(format_args!("reserve {} for the arena", ByteSize(size)), cause),
         }
+    }
+}
+
+/// A new file in the folder of `name` that nobody takes for an arena. The caller has the turn.
+fn hidden_file(name: &Name) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).mode(0o600);
+    match options.clone().custom_flags(libc::O_TMPFILE).open(name.folder()) {
+        // A kernel that does not know the flag takes it for a wish to write the folder.
+        Err(cause)
+            if matches!(
+                cause.raw_os_error(),
+                Some(libc::EOPNOTSUPP | libc::EISDIR | libc::EINVAL)
+            ) =>
+        {
+            name.clear_up_other_drafts();
+            // A creator that was killed may have left one, even with a living arena behind it.
+            let _ = std::fs::remove_file(name.draft_path());
+            options.create_new(true).open(name.draft_path())
+        }
+        unnamed => unnamed,
     }
 }
 

@@ -13,6 +13,8 @@ use crate::{Error, ErrorKind, Result};
 const PREFIX: &str = "pinhold.";
 /// Of the empty file that creators of one name take turns on.
 const TURN_PREFIX: &str = "pinhold-new.";
+/// Of an arena that is being made, where the file system has no unnamed files.
+const DRAFT_PREFIX: &str = "pinhold-draft.";
 const MAX_LEN: usize = 200;
 
 /// Where named arenas live unless a builder says otherwise.
@@ -25,11 +27,15 @@ pub(crate) fn folder() -> PathBuf {
 
 /// The names of the arenas in a folder, in order.
 pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
+    names_after(PREFIX, folder)
+}
+
+fn names_after(prefix: &str, folder: &Path) -> Result<Vec<String>> {
     let cannot = |cause| failed(format_args!("list the arenas in {folder:?}"), &cause);
     let mut names = Vec::new();
     for entry in fs::read_dir(folder).map_err(cannot)? {
         let file_name = entry.map_err(cannot)?.file_name();
-        let name = file_name.to_str().and_then(|name| name.strip_prefix(PREFIX));
+        let name = file_name.to_str().and_then(|name| name.strip_prefix(prefix));
         names.extend(name.filter(|name| fault_of(name).is_none()).map(str::to_owned));
     }
     names.sort();
@@ -79,6 +85,11 @@ impl Name {
 
     fn turn_path(&self) -> PathBuf {
         self.folder().join(format!("{TURN_PREFIX}{}", self.name))
+    }
+
+    /// Only the holder of the name's [`Turn`] uses it.
+    pub(super) fn draft_path(&self) -> PathBuf {
+        self.folder().join(format!("{DRAFT_PREFIX}{}", self.name))
     }
 
     pub(crate) fn not_found(&self) -> Error {
@@ -152,24 +163,44 @@ impl Name {
             taken.map_err(|cause| failed(format_args!("create {self}"), &cause))?;
             // The one before has removed its file, unless it was killed.
             if is_at(&file, &path) {
-                return Ok(Turn { file, path });
+                return Ok(Turn { file, path, draft: self.draft_path() });
             }
         }
     }
 
     /// Gives a finished arena its name, in one step.
     pub(crate) fn give_to(&self, file: &File) -> Result<()> {
-        shm::link(file, &self.path).map_err(|cause| failed(format_args!("create {self}"), &cause))
+        let draft = self.draft_path();
+        let linked = if is_at(file, &draft) {
+            fs::hard_link(draft, &self.path)
+        } else {
+            shm::link(file, &self.path)
+        };
+        linked.map_err(|cause| failed(format_args!("create {self}"), &cause))
     }
 
-    pub(crate) fn remove(&self, trusted: Option<u32>) -> Result<()> {
-        // What a creator that was killed has left.
+    /// Removes what a creator that was killed has left.
+    fn clear_up(&self, trusted: Option<u32>) {
         if let Ok(Some(file)) = self.open_file(&self.turn_path(), None, trusted)
             && ByteLock::Exclusive.try_take(&file, 0).unwrap_or(false)
             && is_at(&file, &self.turn_path())
         {
-            drop(Turn { file, path: self.turn_path() });
+            drop(Turn { file, path: self.turn_path(), draft: self.draft_path() });
         }
+    }
+
+    /// The same for this user's other drafts in the folder, which keep their memory until then.
+    pub(super) fn clear_up_other_drafts(&self) {
+        for name in names_after(DRAFT_PREFIX, self.folder()).unwrap_or_default() {
+            if let Some(other) = Self::new(&name, self.folder()).ok().filter(|_| name != self.name)
+            {
+                other.clear_up(None);
+            }
+        }
+    }
+
+    pub(crate) fn remove(&self, trusted: Option<u32>) -> Result<()> {
+        self.clear_up(trusted);
         let cannot = |cause: std::io::Error| match cause.kind() {
             NotFound => self.not_found(),
             _ => failed(format_args!("remove {self}"), &cause),
@@ -189,10 +220,13 @@ impl fmt::Display for Name {
 pub(crate) struct Turn {
     file: File,
     path: PathBuf,
+    draft: PathBuf,
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
+        // The draft first: it is found through the turn.
+        let _ = fs::remove_file(&self.draft);
         let _ = fs::remove_file(&self.path);
         // Not by closing: a child that was forked meanwhile has a copy of the descriptor.
         let _ = ByteLock::Released.try_take(&self.file, 0);

@@ -95,7 +95,7 @@ pub(crate) struct SubPool {
     pub(crate) exports_since: Word,
     /// The NUMA node, set at creation.
     pub(crate) node: Word,
-    /// Not 0 if a client may hold one of its slabs, in order to claim a block without the lock.
+    /// 1 or 2 if a client may hold one of its slabs, in order to claim a block without the lock.
     pub(crate) slabs_held: Word,
     _spare: [Word; 2],
     /// A bit for each of `bins` that is not empty.

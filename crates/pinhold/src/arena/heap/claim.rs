@@ -68,7 +68,7 @@ impl Heap<'_> {
     #[inline]
     pub(super) fn keep_if_held(&self, slab: Slab<'_>) -> bool {
         barrier::full();
-        self.head.slabs_held.get() != 0 && self.keep_after_scan(slab)
+        matches!(self.head.slabs_held.get(), SOME | IN_DOUBT) && self.keep_after_scan(slab)
     }
 
     #[cold]

@@ -74,6 +74,7 @@ extern "C" fn before() {
     let mut registry = Box::new(crate::sys::sync::lock(&super::REGISTRY));
     FORKS.fetch_add(1, SeqCst);
     for entry in &mut registry.members {
+        entry.member().segment.pass_to_children();
         entry.fork.legacy = entry.member().legacy(entry.fork.holds_all);
     }
     LOCKED.set(Some(NonNull::from(Box::leak(registry))));

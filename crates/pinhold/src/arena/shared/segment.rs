@@ -54,6 +54,10 @@ impl Segment {
                 // hugetlbfs needs no advice, and a kernel may refuse it there.
                 let _ = mapping.prefer_huge_pages();
             }
+            if !crate::settings::overrides().core_dump {
+                // A kernel that refuses writes no dumps.
+                let _ = mapping.keep_out_of_dumps();
+            }
             io::Result::Ok(mapping)
         };
         let (writable, read_only) = (map(true)?, map(false)?);
@@ -63,6 +67,13 @@ impl Segment {
     #[inline]
     pub(crate) fn mapping(&self) -> &SharedMapping {
         &self.writable
+    }
+
+    /// Call it before a fork. libibverbs keeps what anyone registers from children, which would die
+    /// on the records in those pages. Shared pages need no such care.
+    pub(crate) fn pass_to_children(&self) {
+        // It fails only where nothing can have been kept.
+        let _ = (self.writable.pass_to_children(), self.read_only.pass_to_children());
     }
 
     /// The address of an offset in the writable mapping.

@@ -6,12 +6,45 @@ use std::ops::Range;
 /// A count for every address, kept as the points where it changes, so that a region's size costs
 /// nothing. Each entry's count holds up to the next entry, and differs from the one before it.
 #[derive(Default)]
-pub(super) struct Counts(BTreeMap<usize, usize>);
+pub(super) struct Counts {
+    points: BTreeMap<usize, usize>,
+    covered: usize,
+}
 
 impl Counts {
+    /// How many addresses have a count.
+    pub(super) fn covered(&self) -> usize {
+        self.covered
+    }
+
+    /// `range` in parts, each with whether it has a count.
+    fn parts(&self, range: &Range<usize>) -> Vec<(Range<usize>, bool)> {
+        let (mut start, mut count) = (range.start, self.just_below(range.start + 1));
+        let mut parts = Vec::new();
+        for (&at, &next) in self.points.range(range.start + 1..range.end) {
+            if (next == 0) != (count == 0) {
+                parts.push((start..at, count != 0));
+                (start, count) = (at, next);
+            }
+        }
+        parts.push((start..range.end, count != 0));
+        parts
+    }
+
+    /// The parts of `range`, which is not empty, that have no count.
+    pub(super) fn gaps(&self, range: &Range<usize>) -> Vec<Range<usize>> {
+        self.parts(range).into_iter().filter(|part| !part.1).map(|part| part.0).collect()
+    }
+
+    /// The other parts.
+    pub(super) fn runs(&self, range: &Range<usize>) -> Vec<Range<usize>> {
+        self.parts(range).into_iter().filter(|part| part.1).map(|part| part.0).collect()
+    }
+
     pub(super) fn add(&mut self, range: Range<usize>) {
+        self.covered += self.gaps(&range).iter().map(Range::len).sum::<usize>();
         self.cut_at_ends(&range);
-        self.0.range_mut(range.clone()).for_each(|(_, count)| *count += 1);
+        self.points.range_mut(range.clone()).for_each(|(_, count)| *count += 1);
         self.join_at_ends(&range);
     }
 
@@ -19,9 +52,10 @@ impl Counts {
     pub(super) fn remove(&mut self, range: Range<usize>, mut uncovered: impl FnMut(Range<usize>)) {
         self.cut_at_ends(&range);
         let mut end = range.end;
-        for (&start, count) in self.0.range_mut(range.clone()).rev() {
+        for (&start, count) in self.points.range_mut(range.clone()).rev() {
             *count -= 1;
             if *count == 0 {
+                self.covered -= end - start;
                 uncovered(start..end);
             }
             end = start;
@@ -30,20 +64,20 @@ impl Counts {
     }
 
     fn just_below(&self, address: usize) -> usize {
-        self.0.range(..address).next_back().map_or(0, |(_, &count)| count)
+        self.points.range(..address).next_back().map_or(0, |(_, &count)| count)
     }
 
     fn cut_at_ends(&mut self, range: &Range<usize>) {
         for address in [range.start, range.end] {
             let count = self.just_below(address);
-            self.0.entry(address).or_insert(count);
+            self.points.entry(address).or_insert(count);
         }
     }
 
     fn join_at_ends(&mut self, range: &Range<usize>) {
         for address in [range.start, range.end] {
-            if self.0[&address] == self.just_below(address) {
-                self.0.remove(&address);
+            if self.points[&address] == self.just_below(address) {
+                self.points.remove(&address);
             }
         }
     }
@@ -62,6 +96,8 @@ mod tests {
         ) {
             let (mut counts, mut model) = (Counts::default(), [0; 32]);
             for &(start, len) in &regions {
+                let gaps = Vec::from_iter(counts.gaps(&(start..start + len)).into_iter().flatten());
+                prop_assert_eq!(gaps, Vec::from_iter((start..start + len).filter(|&at| model[at] == 0)));
                 counts.add(start..start + len);
                 model[start..start + len].iter_mut().for_each(|count| *count += 1);
             }
@@ -73,7 +109,7 @@ mod tests {
                 let expected: Vec<_> = (start..start + len).filter(|&at| model[at] == 0).collect();
                 prop_assert_eq!(uncovered, expected);
             }
-            prop_assert!(counts.0.is_empty());
+            prop_assert!(counts.points.is_empty() && counts.covered() == 0);
         }
     }
 }

@@ -1,27 +1,38 @@
 //! The registrar that needs no device.
 
 mod counts;
+mod kernel;
+mod strays;
 
+use std::io;
 use std::ops::Range;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Mutex;
-use std::{fs, io};
 
 use super::failure::zero_limit_as_no_room;
-use super::{Access, Registrar};
+use super::{Access, Limits, Registrar};
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::sync::lock;
-use crate::sys::{check, page_size, page_span};
+use crate::sys::{page_size, page_span};
 use counts::Counts;
+use strays::Strays;
 
 /// The kernel keeps one lock bit for a page, so all registrars must count together. A forked
 /// child inherits no locks, and so starts with no counts.
-static COUNTS: PerProcess<Mutex<Counts>> = PerProcess::new();
+static LOCKS: PerProcess<Mutex<Locks>> = PerProcess::new();
+
+#[derive(Default)]
+struct Locks {
+    regions: Counts,
+    /// The pages of those that the program had locked itself, each counted once.
+    programs: Counts,
+    strays: Strays,
+}
 
 /// Keeps memory resident with `mlock`. It needs no device, so it works in any container.
 ///
 /// Regions may overlap, also between registrars: a page is unlocked when its last region ends.
-/// That also ends a lock which the program itself took on the page, because locks do not nest.
+/// A page that the program had locked before its first region, as with `mlockall`, is left alone.
 ///
 /// ```
 /// use pinhold::{Access, Registrar, registrar::Mlock};
@@ -59,13 +70,10 @@ impl Registrar for Mlock {
     unsafe fn register(&self, start: NonNull<u8>, len: usize, _: Access) -> io::Result<MlockKey> {
         let pages = page_span(start.addr().get(), len);
         // Once they are counted no other thread unlocks the pages, so the slow call needs no mutex.
-        lock(COUNTS.get()).add(pages.clone());
-        // Pages that were counted before are locked again, since they may have been replaced.
-        // SAFETY: locking changes no contents.
-        let locked = unsafe { libc::mlock(ptr::without_provenance(pages.start), pages.len()) };
-        if let Err(error) = check(locked) {
+        let to_lock = lock(LOCKS.get()).begin(&pages);
+        if let Err(error) = to_lock.iter().try_for_each(kernel::lock) {
             // A failed call may have locked a part.
-            release(pages);
+            lock(LOCKS.get()).end(pages);
             return Err(zero_limit_as_no_room(error));
         }
         Ok(MlockKey { locked_in: Generation::current() })
@@ -73,7 +81,7 @@ impl Registrar for Mlock {
 
     unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: MlockKey) -> io::Result<()> {
         if key.locked_in.is_current() {
-            release(page_span(start.addr().get(), len));
+            lock(LOCKS.get()).end(page_span(start.addr().get(), len));
         }
         Ok(())
     }
@@ -81,40 +89,53 @@ impl Registrar for Mlock {
     fn name(&self) -> &str {
         "mlock"
     }
-}
 
-fn release(pages: Range<usize>) {
-    // Unlocks with the mutex held, or it could undo the lock of a region that came in between.
-    lock(COUNTS.get()).remove(pages, unlock_what_is_mapped);
-}
-
-/// `munlock` stops at the first hole, and a late deregistration may find any number of them.
-fn unlock_what_is_mapped(pages: Range<usize>) {
-    /// Up to here, a call for each page costs less than the list of a large process's mappings.
-    const FEW_PAGES: usize = 256;
-    if unlock(pages.clone()) {
-        return;
-    }
-    let parts = (pages.len() > FEW_PAGES * page_size()).then(|| mapped_parts(&pages)).flatten();
-    let each_page = || pages.step_by(page_size()).map(|page| page..page + page_size()).collect();
-    for part in parts.unwrap_or_else(each_page) {
-        unlock(part);
+    fn limits(&self) -> Limits {
+        Limits::default().without_verbs()
     }
 }
 
-fn unlock(pages: Range<usize>) -> bool {
-    // SAFETY: unlocking changes no contents, and the kernel checks the range.
-    unsafe { libc::munlock(ptr::without_provenance(pages.start), pages.len()) == 0 }
-}
+impl Locks {
+    /// Counts a region, and returns the parts of it to lock. Those include pages that were counted
+    /// before, since they may have been replaced.
+    fn begin(&mut self, pages: &Range<usize>) -> Vec<Range<usize>> {
+        self.strays.prepare();
+        self.strays.are_possible |= !self.regions.runs(pages).iter().all(kernel::has_lock);
+        let unsure = [self.regions.gaps(pages), self.disown(pages)].concat();
+        for part in unsure.into_iter().flat_map(kernel::locked_parts) {
+            self.programs.add(part);
+        }
+        self.regions.add(pages.clone());
+        self.programs.gaps(pages)
+    }
 
-fn mapped_parts(pages: &Range<usize>) -> Option<Vec<Range<usize>>> {
-    // File names in the list need not be UTF-8.
-    let maps = fs::read("/proc/self/maps").ok()?;
-    let part = |line: &str| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        let start = usize::from_str_radix(start, 16).ok()?.max(pages.start);
-        let end = usize::from_str_radix(end, 16).ok()?.min(pages.end);
-        (start < end).then_some(start..end)
-    };
-    Some(String::from_utf8_lossy(&maps).lines().filter_map(part).collect())
+    /// Stops taking the locks on `pages` for the program's, and returns where there were any.
+    fn disown(&mut self, pages: &Range<usize>) -> Vec<Range<usize>> {
+        let parts = self.programs.runs(pages);
+        parts.iter().for_each(|part| self.programs.remove(part.clone(), drop));
+        parts
+    }
+
+    /// It unlocks with the mutex held, or it could undo the lock of a region that came in between.
+    fn end(&mut self, pages: Range<usize>) {
+        let mut uncovered = Vec::new();
+        self.regions.remove(pages, |part| uncovered.push(part));
+        for part in uncovered {
+            for ours in self.programs.gaps(&part) {
+                let (was_there, next) = (kernel::has_lock(&ours), ours.end..ours.end + page_size());
+                let has_moved = !(kernel::unlock(ours) && was_there);
+                let may_have_grown = self.regions.runs(&next).is_empty() && kernel::has_lock(&next);
+                self.strays.are_possible |= has_moved || may_have_grown;
+            }
+            self.disown(&part);
+        }
+        // A mapping that is growing step by step may have moved on since the search.
+        for _ in 0..4 {
+            let found @ [_, ..] = &self.strays.find(&self.regions)[..] else { break };
+            for stray in found {
+                self.disown(stray);
+                self.regions.gaps(stray).into_iter().for_each(|part| _ = kernel::unlock(part));
+            }
+        }
+    }
 }

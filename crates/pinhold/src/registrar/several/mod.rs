@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 /// The limits that suit all of `members`.
 fn joint_limits(members: impl IntoIterator<Item = Limits>) -> Result<Limits> {
-    let none = Limits::default().without_memlock();
+    let none = Limits::default().without_memlock().without_splits().without_verbs();
     members.into_iter().try_fold(none, Limits::and).ok_or_else(|| {
         Error::invalid(
             "cannot combine registrars that must be called on different threads. Give each a \

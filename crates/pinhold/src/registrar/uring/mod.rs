@@ -78,7 +78,8 @@ impl Uring {
     ///
     /// A ring without a table gets one of `slots.end` slots, and keeps it for good. In a table
     /// that is there already, other slots are left alone. The ring stays open until the registrar
-    /// is dropped.
+    /// is dropped, and so do its requests. If its owner closes it in order to end them, as
+    /// runtimes do, use [`Uring::weak`].
     ///
     /// # Errors
     ///
@@ -94,18 +95,40 @@ impl Uring {
         rings: impl IntoIterator<Item = impl AsFd>,
         slots: Range<u16>,
     ) -> Result<Self> {
+        Self::on(rings.into_iter().map(|ring| setup::own(ring.as_fd())), slots)
+    }
+
+    /// As [`Uring::new`], but it does not keep the ring open. Once that descriptor is closed,
+    /// registering fails and deregistering has nothing to do. A later file with its number is never
+    /// taken for the ring. It needs Linux 5.16.
+    pub fn weak(ring: impl AsFd, slots: Range<u16>) -> Result<Self> {
+        Self::weak_with_rings([ring], slots)
+    }
+
+    /// As [`Uring::with_rings`], but weak. It goes on with the rings that are still open.
+    pub fn weak_with_rings(
+        rings: impl IntoIterator<Item = impl AsFd>,
+        slots: Range<u16>,
+    ) -> Result<Self> {
+        Self::on(rings.into_iter().map(|ring| setup::weak(ring.as_fd())), slots)
+    }
+
+    fn on(rings: impl Iterator<Item = Result<Ring>>, slots: Range<u16>) -> Result<Self> {
         if slots.is_empty() || slots.end > MAX_SLOTS {
             return Err(Error::invalid(format!(
                 "cannot use slots {slots:?} of a ring: give one or more, within 0..{MAX_SLOTS}."
             )));
         }
-        let attached = rings.into_iter().map(|ring| setup::attach(ring.as_fd(), &slots));
+        let attached = rings.map(|ring| setup::attach(ring?, &slots));
         let (rings, claims): (Vec<_>, Vec<_>) = attached.collect::<Result<_>>()?;
         if rings.is_empty() {
             return Err(Error::invalid("cannot register with no ring: give at least one."));
         }
-        let mut limits =
-            Limits::default().with_max_region_len(MAX_REGION_LEN).with_max_regions(slots.len());
+        let mut limits = Limits::default()
+            .with_max_region_len(MAX_REGION_LEN)
+            .with_max_regions(slots.len())
+            .without_splits()
+            .without_verbs();
         if setup::any_single_issuer(&rings, slots.start)? {
             limits = limits.on_this_thread_only();
         }
@@ -136,7 +159,7 @@ impl Uring {
     fn release_slot(&self, slot: u16, rings: &[Ring]) -> io::Result<()> {
         let mut outcome = Ok(());
         for ring in rings {
-            outcome = outcome.and(ring.set(slot, &EMPTY));
+            outcome = outcome.and(unless_closed(ring.set(slot, &EMPTY)).map(drop));
             lag::note_release();
         }
         outcome.map(|()| lock(&self.free).push_back(slot)).map_err(in_words)
@@ -154,13 +177,25 @@ impl Registrar for Uring {
         }
         let index = self.take_slot()?;
         let region = libc::iovec { iov_base: start.as_ptr().cast(), iov_len: len };
+        let mut any_is_open = false;
         for (done, ring) in self.rings.iter().enumerate() {
-            if let Err(error) = lag::outwait(|| ring.set(index, &region)).map_err(in_words) {
-                return Err(match self.release_slot(index, &self.rings[..done]) {
-                    Ok(()) => error,
-                    Err(undo) => left_registered(&error, &undo),
-                });
+            match unless_closed(lag::outwait(|| ring.set(index, &region))).map_err(in_words) {
+                Ok(is_open) => any_is_open |= is_open,
+                Err(error) => {
+                    return Err(match self.release_slot(index, &self.rings[..done]) {
+                        Ok(()) => error,
+                        Err(undo) => left_registered(&error, &undo),
+                    });
+                }
             }
+        }
+        if !any_is_open {
+            self.release_slot(index, &[])?;
+            let closed = io::Error::from_raw_os_error(libc::EBADF);
+            return Err(explain(
+                closed,
+                "the ring was closed. Make a new registrar for a new ring",
+            ));
         }
         Ok(UringKey { index })
     }
@@ -180,6 +215,14 @@ impl Registrar for Uring {
 
     fn cost(&self, start: usize, len: usize) -> usize {
         page_span(start, len).len().saturating_mul(self.rings.len())
+    }
+}
+
+/// Says whether the ring was open. One that was closed has given up its table by itself.
+fn unless_closed(outcome: io::Result<()>) -> io::Result<bool> {
+    match outcome {
+        Err(error) if ring::is_closed(&error) => Ok(false),
+        outcome => outcome.map(|()| true),
     }
 }
 

@@ -1,11 +1,11 @@
 //! The system calls on a ring's table of fixed buffers.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::{io, ptr};
 
-use crate::sys::check;
+use crate::sys::{check, descriptor};
 
 const REGISTER_BUFFERS2: libc::c_uint = 15;
 const REGISTER_BUFFERS_UPDATE: libc::c_uint = 16;
@@ -36,21 +36,63 @@ struct Update {
     reserved_too: u32,
 }
 
-/// A descriptor of our own for the caller's ring, so that closing theirs cannot misdirect us.
 #[derive(Debug)]
-pub(super) struct Ring(File);
+pub(super) enum Ring {
+    /// A descriptor of our own for the caller's ring, so that closing theirs cannot misdirect us.
+    Own(File),
+    /// The caller's number, and what tells whether it still means that ring.
+    Weak(RawFd, (libc::dev_t, libc::ino_t)),
+}
+
+/// Whether an error says that a weak ring's owner has closed it.
+pub(super) fn is_closed(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EBADF)
+}
 
 impl Ring {
     pub(super) fn new(ring: BorrowedFd<'_>) -> io::Result<Self> {
-        Ok(Self(ring.try_clone_to_owned()?.into()))
+        Ok(Self::Own(ring.try_clone_to_owned()?.into()))
+    }
+
+    /// `None` if rings cannot be told apart.
+    pub(super) fn weak(ring: BorrowedFd<'_>) -> Option<Self> {
+        let fd = ring.as_raw_fd();
+        Some(Self::Weak(fd, descriptor::identity(fd)?)).filter(|ring| ring.identity().is_some())
+    }
+
+    /// Runs `call` on a descriptor that means the ring until it returns.
+    fn with_fd<T>(&self, call: impl FnOnce(RawFd) -> io::Result<T>) -> io::Result<T> {
+        let (fd, identity) = match *self {
+            Self::Own(ref file) => return call(file.as_raw_fd()),
+            Self::Weak(fd, identity) => (fd, Some(identity)),
+        };
+        let checked = |fd| match descriptor::identity(fd) == identity {
+            true => Ok(fd),
+            false => Err(io::Error::from_raw_os_error(libc::EBADF)),
+        };
+        // The number can be closed and given to another ring at any time, but a duplicate cannot.
+        // It is checked before too, since closing a duplicate of a file ends the program's locks on it.
+        // SAFETY: the call takes only numbers.
+        match check(unsafe { libc::fcntl(checked(fd)?, libc::F_DUPFD_CLOEXEC, 3) }) {
+            Ok(duplicate) => {
+                // SAFETY: the descriptor is new, so nothing else owns it.
+                let _owned = unsafe { OwnedFd::from_raw_fd(duplicate) };
+                call(checked(duplicate)?)
+            }
+            // With every descriptor taken, failing would leave a region charged for good.
+            Err(error) if error.raw_os_error() == Some(libc::EMFILE) => call(fd),
+            Err(error) => Err(error),
+        }
     }
 
     /// Submits nothing and waits for nothing: only the error is of interest.
     pub(super) fn enter(&self) -> io::Result<()> {
-        let (fd, no_mask) = (self.0.as_raw_fd(), ptr::null::<libc::sigset_t>());
+        let no_mask = ptr::null::<libc::sigset_t>();
         // SAFETY: the call is given no memory.
-        check(unsafe { libc::syscall(libc::SYS_io_uring_enter, fd, 0, 0, 0, no_mask, 0usize) })
-            .map(drop)
+        let enter = |fd: RawFd| unsafe {
+            libc::syscall(libc::SYS_io_uring_enter, fd, 0, 0, 0, no_mask, 0usize)
+        };
+        self.with_fd(|fd| check(enter(fd))).map(drop)
     }
 
     pub(super) fn make_table(&self, slots: u16) -> io::Result<()> {
@@ -81,7 +123,7 @@ impl Ring {
         let other = check(unsafe { libc::eventfd(0, libc::EFD_CLOEXEC) }).ok()?;
         // SAFETY: the descriptor is new, so nothing else owns it.
         let shared = unsafe { File::from_raw_fd(other) }.metadata().ok()?.ino();
-        let inode = self.0.metadata().ok()?.ino();
+        let (_, inode) = self.with_fd(|fd| Ok(descriptor::identity(fd))).ok()??;
         inode.try_into().ok().filter(|_| inode != shared)
     }
 
@@ -92,16 +134,18 @@ impl Ring {
     }
 
     fn call<T>(&self, opcode: libc::c_uint, argument: &T) -> io::Result<()> {
-        let (fd, argument) = (self.0.as_raw_fd(), ptr::from_ref(argument));
-        loop {
-            // SAFETY: for both opcodes the kernel only reads, and checks each address that it reads.
-            let result = unsafe {
-                libc::syscall(libc::SYS_io_uring_register, fd, opcode, argument, size_of::<T>())
-            };
-            match check(result) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                other => return other.map(drop),
+        let argument = ptr::from_ref(argument);
+        self.with_fd(|fd| {
+            loop {
+                // SAFETY: for both opcodes the kernel only reads, and checks each address that it reads.
+                let result = unsafe {
+                    libc::syscall(libc::SYS_io_uring_register, fd, opcode, argument, size_of::<T>())
+                };
+                match check(result) {
+                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                    other => return other.map(drop),
+                }
             }
-        }
+        })
     }
 }

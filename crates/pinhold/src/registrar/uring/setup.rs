@@ -9,9 +9,22 @@ use super::ring::Ring;
 use crate::sys::background;
 use crate::{Error, ErrorKind, Result};
 
-/// Our own descriptor for `ring`, whose table then has `slots`.
-pub(super) fn attach(ring: BorrowedFd<'_>, slots: &Range<u16>) -> Result<(Ring, Option<Claim>)> {
-    let ring = Ring::new(ring).map_err(refusal)?;
+pub(super) fn own(ring: BorrowedFd<'_>) -> Result<Ring> {
+    Ring::new(ring).map_err(refusal)
+}
+
+pub(super) fn weak(ring: BorrowedFd<'_>) -> Result<Ring> {
+    // What is no ring at all gets its own error first.
+    own(ring)?.enter().map_err(refusal)?;
+    Ring::weak(ring).ok_or_else(|| {
+        let message = "cannot use the ring without keeping it open: before Linux 5.16, it cannot be \
+                       told from a later ring with its number. Use a newer kernel, or `Uring::new`.";
+        Error::new(ErrorKind::Unsupported, message)
+    })
+}
+
+/// Sees to it that the ring's table has `slots`.
+pub(super) fn attach(ring: Ring, slots: &Range<u16>) -> Result<(Ring, Option<Claim>)> {
     ring.enter().map_err(refusal)?;
     let claim = ring.identity().map(|identity| Claim::new(identity, slots)).transpose();
     let claim = claim.map_err(|taken| {

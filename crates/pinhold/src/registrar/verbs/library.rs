@@ -44,6 +44,25 @@ pub(super) struct DeviceAttr {
 
 type RegisterAt = unsafe extern "C" fn(*mut Pd, *mut c_void, usize, u64, c_uint) -> *mut Mr;
 
+pub(super) type RangeCall = unsafe extern "C" fn(*mut c_void, usize) -> c_int;
+
+const FILE: &CStr = c"libibverbs.so.1";
+/// Version 1.0 of the same names has other layouts, and a plain `dlsym` may pick it.
+const BASE: &CStr = c"IBVERBS_1.1";
+
+/// `ibv_dontfork_range` and `ibv_dofork_range`, if the process has the library already.
+pub(super) fn fork_calls_if_loaded() -> Option<[RangeCall; 2]> {
+    // SAFETY: with `RTLD_NOLOAD` no code runs, and both functions have that type. The last call
+    // clears an error that the program must not take for its own.
+    unsafe {
+        let handle = libc::dlopen(FILE.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let find = |name| (!handle.is_null()).then(|| function(handle, name, BASE).ok()).flatten();
+        let found = find(c"ibv_dontfork_range").zip(find(c"ibv_dofork_range"));
+        libc::dlerror();
+        found.map(Into::into)
+    }
+}
+
 /// The library's functions. It is never unloaded, so they stay valid.
 #[derive(Clone, Copy)]
 pub(super) struct Library {
@@ -63,7 +82,7 @@ pub(super) struct Library {
 
 impl Library {
     pub(super) fn load() -> Result<Self> {
-        Self::load_from(c"libibverbs.so.1")
+        Self::load_from(FILE)
     }
 
     fn load_from(file: &CStr) -> Result<Self> {
@@ -72,22 +91,20 @@ impl Library {
         if handle.is_null() {
             return Err(unusable());
         }
-        // Version 1.0 of the same names has other layouts, and a plain `dlsym` may pick it.
-        let base = c"IBVERBS_1.1";
         // SAFETY: each field's type is the signature that the header gives for that name.
         unsafe {
             Ok(Self {
-                get_device_list: function(handle, c"ibv_get_device_list", base)?,
-                free_device_list: function(handle, c"ibv_free_device_list", base)?,
-                get_device_name: function(handle, c"ibv_get_device_name", base)?,
-                open_device: function(handle, c"ibv_open_device", base)?,
-                close_device: function(handle, c"ibv_close_device", base)?,
-                query_device: function(handle, c"ibv_query_device", base)?,
-                alloc_pd: function(handle, c"ibv_alloc_pd", base)?,
-                dealloc_pd: function(handle, c"ibv_dealloc_pd", base)?,
-                reg_mr: function(handle, c"ibv_reg_mr", base)?,
+                get_device_list: function(handle, c"ibv_get_device_list", BASE)?,
+                free_device_list: function(handle, c"ibv_free_device_list", BASE)?,
+                get_device_name: function(handle, c"ibv_get_device_name", BASE)?,
+                open_device: function(handle, c"ibv_open_device", BASE)?,
+                close_device: function(handle, c"ibv_close_device", BASE)?,
+                query_device: function(handle, c"ibv_query_device", BASE)?,
+                alloc_pd: function(handle, c"ibv_alloc_pd", BASE)?,
+                dealloc_pd: function(handle, c"ibv_dealloc_pd", BASE)?,
+                reg_mr: function(handle, c"ibv_reg_mr", BASE)?,
                 reg_mr_iova2: function(handle, c"ibv_reg_mr_iova2", c"IBVERBS_1.8").ok(),
-                dereg_mr: function(handle, c"ibv_dereg_mr", base)?,
+                dereg_mr: function(handle, c"ibv_dereg_mr", BASE)?,
             })
         }
     }

@@ -1,19 +1,24 @@
 //! RDMA devices, through libibverbs.
 
+mod children;
 mod devices;
 mod library;
+mod refusal;
 
 use std::ffi::{c_uint, c_void};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fmt, io, mem};
 
-use super::failure::{explain, refuse_if_forked, zero_limit_as_no_room};
+use super::failure::refuse_if_forked;
 use super::{Access, Limits, Registrar};
 use crate::sys::callback::say;
 use crate::sys::fork::Generation;
 use crate::sys::version;
 use crate::{Error, ErrorKind, Result};
+pub(crate) use children::Unmarker;
 use devices::DeviceList;
 pub use devices::VerbsDevice;
 use library::{DeviceAttr, Library, Mr, Pd};
@@ -40,6 +45,8 @@ struct Shared {
     keep_alive: Option<Box<dyn Send + Sync>>,
     device: VerbsDevice,
     limits: Limits,
+    /// How many it has registered. Relaxed: it only helps to word an error.
+    regions: AtomicUsize,
     made_in: Generation,
 }
 
@@ -176,11 +183,19 @@ impl Verbs {
         // A driver that leaves a limit at 0 states none.
         let stated = |limit: usize| if limit == 0 { usize::MAX } else { limit };
         let limits = Limits::default()
+            .without_splits()
             .with_max_region_len(stated(attributes.max_mr_size as usize))
             .with_max_regions(stated(attributes.max_mr as usize));
         // Made before the check, so that its `drop` cleans up.
-        let shared =
-            Shared { library, pd, keep_alive, device, limits, made_in: Generation::current() };
+        let shared = Shared {
+            library,
+            pd,
+            keep_alive,
+            device,
+            limits,
+            regions: 0.into(),
+            made_in: Generation::current(),
+        };
         as_result(status).map_err(|error| {
             let message =
                 format!("cannot query the RDMA device {:?}: {error}", shared.device.name());
@@ -215,7 +230,7 @@ impl Registrar for Verbs {
         len: usize,
         access: Access,
     ) -> io::Result<VerbsKey> {
-        let Shared { library, pd, made_in, .. } = &*self.0;
+        let Shared { library, pd, regions, made_in, .. } = &*self.0;
         refuse_if_forked(*made_in, "RDMA device")?;
         let (pd, address, flags) = (pd.as_ptr(), start.as_ptr().cast(), rights(access));
         // SAFETY: the protection domain is alive, and the range is the caller's word.
@@ -229,7 +244,11 @@ impl Registrar for Verbs {
                 _ => (library.reg_mr)(pd, address, len, flags),
             }
         };
-        let mr = NonNull::new(mr).ok_or_else(|| in_words(io::Error::last_os_error()))?;
+        let Some(mr) = NonNull::new(mr) else {
+            let (error, has_regions) = (io::Error::last_os_error(), regions.load(Relaxed) > 0);
+            return Err(refusal::in_words(error, start, len, access, has_regions));
+        };
+        regions.fetch_add(1, Relaxed);
         // SAFETY: the library has just made it.
         Ok(unsafe { VerbsKey::of(mr) })
     }
@@ -237,7 +256,9 @@ impl Registrar for Verbs {
     unsafe fn deregister(&self, _: NonNull<u8>, _: usize, key: VerbsKey) -> io::Result<()> {
         refuse_if_forked(self.0.made_in, "RDMA device")?;
         // SAFETY: the region is one of ours, and its only key ends here.
-        as_result(unsafe { (self.0.library.dereg_mr)(key.mr.as_ptr()) })
+        as_result(unsafe { (self.0.library.dereg_mr)(key.mr.as_ptr()) })?;
+        self.0.regions.fetch_sub(1, Relaxed);
+        Ok(())
     }
 
     fn name(&self) -> &str {
@@ -279,17 +300,6 @@ fn as_result(status: i32) -> io::Result<()> {
         0 => Ok(()),
         1.. => Err(io::Error::from_raw_os_error(status)),
         _ => Err(io::Error::last_os_error()),
-    }
-}
-
-fn in_words(error: io::Error) -> io::Error {
-    match error.raw_os_error() {
-        Some(libc::EFAULT) => explain(
-            error,
-            "the memory must be mapped and, if the device is to write it, writable and not backed \
-             by a disk file",
-        ),
-        _ => zero_limit_as_no_room(error),
     }
 }
 

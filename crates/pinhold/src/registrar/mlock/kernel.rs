@@ -1,0 +1,66 @@
+//! The kernel's locks on pages. The calls are raw, because sanitizers turn the C library's into
+//! nothing, though not all of them.
+
+use std::ops::Range;
+use std::{fs, io};
+
+use crate::sys::{check, page_size, vma};
+
+/// Locks pages and makes them present. It then adds the on-fault flag, which changes nothing for
+/// them, but is the mark by which a lock of ours is known after `mremap` has moved it.
+pub(super) fn lock(pages: &Range<usize>) -> io::Result<()> {
+    // SAFETY: locking changes no contents, and the kernel checks the range.
+    unsafe {
+        check(libc::syscall(libc::SYS_mlock, pages.start, pages.len()))?;
+        libc::syscall(libc::SYS_mlock2, pages.start, pages.len(), libc::MLOCK_ONFAULT);
+    }
+    Ok(())
+}
+
+/// Whether any of the pages is locked. The kernel refuses to invalidate those, and for others it
+/// does nothing.
+pub(super) fn has_lock(pages: &Range<usize>) -> bool {
+    // SAFETY: the call changes nothing.
+    let answer =
+        unsafe { libc::syscall(libc::SYS_msync, pages.start, pages.len(), libc::MS_INVALIDATE) };
+    check(answer).is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+}
+
+/// The parts of `pages` that are locked.
+pub(super) fn locked_parts(pages: Range<usize>) -> Vec<Range<usize>> {
+    let mut parts = if has_lock(&pages) { mapped_parts(pages) } else { Vec::new() };
+    parts.retain(has_lock);
+    parts
+}
+
+/// Unlocks what is mapped of `pages`, and says whether that was all of them. `munlock` stops at
+/// the first hole, and a late deregistration may find any number of those.
+pub(super) fn unlock(pages: Range<usize>) -> bool {
+    // SAFETY: unlocking changes no contents, and the kernel checks the range.
+    let unlock = |part: &Range<usize>| unsafe {
+        libc::syscall(libc::SYS_munlock, part.start, part.len()) == 0
+    };
+    unlock(&pages) || {
+        locked_parts(pages).iter().for_each(|part| _ = unlock(part));
+        false
+    }
+}
+
+/// `pages` in parts that each lie in one mapping or in none.
+fn mapped_parts(pages: Range<usize>) -> Vec<Range<usize>> {
+    /// Up to here, a call for each page costs less than the list of a large process's mappings.
+    const FEW_PAGES: usize = 256;
+    let listed = (pages.len() > FEW_PAGES * page_size()).then(|| vma::within(&pages)).flatten();
+    match listed {
+        Some(listed) => listed.into_iter().map(|vma| vma.range).collect(),
+        None => pages.step_by(page_size()).map(|page| page..page + page_size()).collect(),
+    }
+}
+
+/// How many bytes this process has locked.
+pub(super) fn locked_bytes() -> Option<usize> {
+    let status = fs::read("/proc/thread-self/status").ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let size = status.lines().find_map(|line| line.strip_prefix("VmLck:"))?;
+    Some(size.trim().strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
+}

@@ -1,0 +1,87 @@
+//! What a cache leaves the program of its mappings and its lockable memory.
+
+use std::{fs, io};
+
+use pinhold::registrar::Mlock;
+use pinhold::{Cache, Domain};
+use pinhold_testkit::{Call, alone, process_size};
+
+use crate::support::*;
+
+fn mappings() -> usize {
+    fs::read_to_string("/proc/self/maps").unwrap().lines().count()
+}
+
+/// Maps pages that do not merge until a quarter of the limit is in use, and returns the limit.
+fn use_a_quarter_of_the_mappings() -> usize {
+    let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim().parse().unwrap();
+    let pages = Box::leak(Box::new(Pages::untracked(limit / 4)));
+    for number in (0..limit / 4).step_by(2) {
+        set_rights(pages.page(number).as_ptr().addr(), libc::PROT_READ).unwrap();
+    }
+    limit
+}
+
+fn set_rights(address: usize, rights: libc::c_int) -> io::Result<()> {
+    // SAFETY: the page is the test's own, and is only read.
+    let status = unsafe { libc::mprotect(address as _, page(), rights) };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Only root may lock that much, so the registrar cuts mappings as `mlock` does, by other means.
+#[test]
+fn default_caches_together_leave_half_of_the_mappings() {
+    alone(|| {
+        let limit = use_a_quarter_of_the_mappings();
+        let (pages, caches) = (Pages::tracked(limit), [fake_cache(), fake_cache(), fake_cache()]);
+        for (fake, _) in &caches {
+            fake.on_call(|call| match call {
+                Call::Register(range) => set_rights(range.start, libc::PROT_READ),
+                Call::Deregister(range) => {
+                    set_rights(range.start, libc::PROT_READ | libc::PROT_WRITE)
+                }
+            });
+        }
+        for number in (0..limit - 1).step_by(2) {
+            let (_, cache) = &caches[number * caches.len() / limit];
+            assert_eq!(key_id(cache, pages.page(number)), key_id(cache, pages.page(number)));
+        }
+        assert!((limit / 3..limit / 2).contains(&mappings()), "{}", mappings());
+    });
+}
+
+#[test]
+fn watching_leaves_half_of_the_mappings() {
+    alone(|| {
+        if !can_watch() {
+            return;
+        }
+        let (limit, (_, cache)) = (use_a_quarter_of_the_mappings(), fake_cache());
+        for _ in 0..limit / 3 {
+            let pages = Box::leak(Box::new(Pages::untracked(1)));
+            pages[0] = 1;
+            key_id(&cache, pages);
+        }
+        assert!(mappings() < limit / 2, "{}", mappings());
+        assert!(cache.stats().advice().unwrap().contains("vm.max_map_count"));
+    });
+}
+
+#[test]
+fn a_block_that_grows_takes_no_lock_along() {
+    alone(|| {
+        let cache =
+            Cache::builder(&Domain::builder(Mlock::new()).build().unwrap()).build().unwrap();
+        // SAFETY: the call takes only numbers.
+        unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
+        for _ in 0..20 {
+            let mut block = vec![1u8; 256 << 10];
+            cache.get(&block).unwrap();
+            for len in [512 << 10, 1 << 20, 2 << 20] {
+                block.resize(len, 2);
+            }
+            cache.flush().unwrap();
+            assert_eq!(process_size("VmLck"), 0);
+        }
+    });
+}
