@@ -3,6 +3,7 @@
 mod devices;
 mod kernel;
 mod memory;
+mod neighbours;
 mod settings;
 
 use anyhow::Result;
@@ -28,6 +29,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("huge_pages", memory::huge_pages),
     ("shm", memory::shared_folder),
     ("settings", settings::check),
+    ("neighbours", neighbours::check),
 ];
 
 struct Finding {

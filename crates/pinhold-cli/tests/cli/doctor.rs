@@ -33,7 +33,7 @@ fn reports_the_memlock_limit_that_applies() {
         let report = json(with_memlock(&mut pinhold("doctor"), limit));
         let memlock = check(&report, "memlock");
         assert_eq!(memlock["status"], status);
-        assert_eq!(memlock["facts"]["budget_bytes"], limit);
+        assert_eq!(memlock["facts"]["budget_bytes"], limit / 4 * 3);
         assert_says(&memlock["fix"], "ulimit -l");
         assert_eq!(report["registrar"].is_null(), limit == 0);
     }
@@ -47,4 +47,19 @@ fn looks_at_the_folder_that_arenas_would_use() {
     assert!(check(&report, "shm")["facts"]["total_bytes"].is_u64());
     let words = text(pinhold("doctor").env("PINHOLD_DIR", "/no\x1b[2Jwhere"));
     assert_says(&words, r"missing  /no\u{1b}[2Jwhere cannot hold arenas");
+}
+
+#[test]
+fn names_settings_of_other_libraries_that_conflict() {
+    let neighbours =
+        |name, value| check(&json(pinhold("doctor").env(name, value)), "neighbours").clone();
+    assert_eq!(neighbours("UCX_MEM_MMAP_HOOK_MODE", "bistro")["status"], "ok");
+    for (name, value) in
+        [("UCX_MEM_MMAP_HOOK_MODE", "Reloc"), ("FI_MR_CACHE_MONITOR", "userfaultfd")]
+    {
+        let found = neighbours(name, value);
+        assert_eq!(found["status"], "limited");
+        assert_says(&found["detail"], name);
+        assert_says(&found["fix"], name);
+    }
 }

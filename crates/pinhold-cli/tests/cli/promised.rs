@@ -32,6 +32,7 @@ fn doctor() {
     let checks = [
         ("memlock", "limit_bytes:int? budget_bytes:int"),
         ("rdma", "devices:list"),
+        ("neighbours", "conflicts:list hooks_work:bool?"),
         ("io_uring", ""),
         ("userfaultfd", ""),
         ("numa", "nodes:list mbind:bool"),
