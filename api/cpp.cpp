@@ -56,6 +56,8 @@ void domains(const Domain &domain, ibv_pd *pd, const pinhold_registrar &registra
     GIVES(Domain, Domain::verbs(pd, options));
     GIVES(Domain, Domain::uring(ring, slot, slot));
     GIVES(Domain, Domain::uring(ring, slot, slot, options));
+    GIVES(Domain, Domain::uring_weak(ring, slot, slot));
+    GIVES(Domain, Domain::uring_weak(ring, slot, slot, options));
     GIVES(Domain, Domain::mlock());
     GIVES(Domain, Domain::mlock(options));
     GIVES(Domain, Domain::callbacks(registrar));

@@ -117,8 +117,8 @@ enum {
 };
 
 /* The caller's own way to register memory. The callbacks run on slow paths, on any thread, the
- * library's own included, and at once. They may allocate and free, but not use their own domain,
- * throw or longjmp. They return 0 or an errno. */
+ * library's own included, and at once. They may allocate and free, but not throw or longjmp. Asking
+ * their own domain for memory is an error. They return 0 or an errno. */
 typedef struct pinhold_registrar {
     size_t struct_size;
     void *context;
@@ -143,9 +143,14 @@ struct ibv_pd;
 PINHOLD_API pinhold_status pinhold_domain_verbs(struct ibv_pd *pd,
     const pinhold_domain_options *options, pinhold_domain **domain);
 /* Uses `slots` entries from `first_slot` on in the ring's table of fixed buffers, which it makes
- * if there is none. The descriptor stays the caller's; with liburing it is ring.ring_fd. */
+ * if there is none. The descriptor stays the caller's; with liburing it is ring.ring_fd.
+ * The domain keeps the ring open, with its requests, even after that descriptor is closed. */
 PINHOLD_API pinhold_status pinhold_domain_uring(int ring_fd, uint32_t first_slot, uint32_t slots,
     const pinhold_domain_options *options, pinhold_domain **domain);
+/* The same, but closing `ring_fd` ends the ring, after which registering fails. Use it wherever a
+ * ring is closed in order to end its requests. It needs Linux 5.16. */
+PINHOLD_API pinhold_status pinhold_domain_uring_weak(int ring_fd, uint32_t first_slot,
+    uint32_t slots, const pinhold_domain_options *options, pinhold_domain **domain);
 /* Only locks pages in memory. */
 PINHOLD_API pinhold_status pinhold_domain_mlock(const pinhold_domain_options *options,
     pinhold_domain **domain);
@@ -218,7 +223,8 @@ enum {
     PINHOLD_POOL_CHECKED = 16,      /* Catch double frees and writes after free. Slow. */
     PINHOLD_POOL_ON_NODE = 32,      /* Use `node`, and not each thread's own. */
     PINHOLD_POOL_HUGE_PAGES = 64,   /* From the first slab on, not only as a class grows. */
-    PINHOLD_POOL_NO_HUGE_PAGES = 128
+    PINHOLD_POOL_NO_HUGE_PAGES = 128,
+    PINHOLD_POOL_WIPE_ON_FORK = 256 /* A child gets zeroes, so fork copies no pinned page. */
 };
 
 typedef struct pinhold_pool_options {

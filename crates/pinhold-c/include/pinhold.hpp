@@ -128,6 +128,11 @@ public:
                         const Options &options = sized<Options>()) {
         return Domain(std::in_place, pinhold_domain_uring, ring_fd, first_slot, slots, &options);
     }
+    static Domain uring_weak(int ring_fd, std::uint32_t first_slot, std::uint32_t slots,
+                             const Options &options = sized<Options>()) {
+        return Domain(std::in_place, pinhold_domain_uring_weak, ring_fd, first_slot, slots,
+                      &options);
+    }
     static Domain mlock(const Options &options = sized<Options>()) {
         return Domain(std::in_place, pinhold_domain_mlock, &options);
     }

@@ -13,6 +13,7 @@ use crate::arguments::{
     Growing, Out, array, create, descriptor, flags, read_options, required, string, write_stats,
 };
 use crate::carrier::{Carried, Carrier};
+use crate::ordering::Shared;
 use crate::status::{Outcome, Status, destroy, guard};
 
 #[repr(C)]
@@ -30,6 +31,11 @@ impl Carried for Block {
     fn public(&mut self) -> Bytes {
         Bytes { len: self.len(), data: self.as_mut_ptr() }
     }
+
+    #[inline(always)]
+    fn shared(&self) -> Shared<'static> {
+        Shared::Bytes(self.offset(), self.len())
+    }
 }
 
 impl Carried for View {
@@ -40,6 +46,11 @@ impl Carried for View {
     #[inline(always)]
     fn public(&mut self) -> Bytes {
         Bytes { len: self.len(), data: self.as_ptr() }
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> Shared<'static> {
+        Shared::Bytes(self.offset(), self.len())
     }
 }
 
@@ -287,6 +298,7 @@ unsafe extern "C" fn pinhold_arena_get_stats(arena: Option<&Arena>, stats: *mut 
     guard(|| {
         let arena = required(arena, "arena")?;
         let now = arena.stats()?;
+        Shared::AllKeys.acquire();
         let fields = [
             arena.id(),
             arena.size() as u64,

@@ -7,6 +7,7 @@ use std::{ptr, slice};
 
 use pinhold::Access;
 
+use crate::ordering::Shared;
 use crate::status::{Outcome, Status};
 
 /// A pointer to a result, which the caller need not have initialised.
@@ -30,6 +31,7 @@ pub(crate) fn create<T>(
 ) -> Outcome {
     let out = required(out, name)?.write(None);
     pinhold::Setting::log_warnings_by_default();
+    Shared::Regions.release();
     *out = Some(Box::new(make()?));
     Ok(())
 }

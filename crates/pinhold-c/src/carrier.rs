@@ -4,7 +4,8 @@ use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::ptr;
 
 use crate::arguments::{Out, required};
-use crate::status::{Outcome, Status, guard};
+use crate::ordering::{Shared, is_watched};
+use crate::status::{Outcome, Status, guard, unwatched};
 
 /// A value that C can own.
 pub(crate) trait Carried: Sized {
@@ -16,6 +17,12 @@ pub(crate) trait Carried: Sized {
     type Room: Copy;
 
     fn public(&mut self) -> Self::Public;
+
+    /// What its last owner hands to its next.
+    #[inline(always)]
+    fn shared(&self) -> Shared<'static> {
+        Shared::Nothing
+    }
 }
 
 /// The struct in the header. All zeroes is an empty one.
@@ -47,7 +54,10 @@ impl<T: Carried> Carrier<T> {
     pub(crate) fn give(out: Out<'_, Self>, make: impl FnOnce() -> Outcome<T>) -> Outcome {
         let out = required(out, T::NAME)?;
         match make() {
-            Ok(value) => Self::fill(out, value),
+            Ok(value) => {
+                value.shared().acquire();
+                Self::fill(out, value);
+            }
             Err(status) => {
                 *out = MaybeUninit::zeroed();
                 return Err(status);
@@ -71,7 +81,7 @@ impl<T: Carried> Carrier<T> {
 
     /// Takes the value out, and leaves the struct empty.
     pub(crate) fn take(&mut self) -> Outcome<T> {
-        self.take_if_full().ok_or_else(|| empty(T::NAME))
+        self.take_if_full().inspect(|value| value.shared().release()).ok_or_else(|| empty(T::NAME))
     }
 
     #[inline(always)]
@@ -104,17 +114,18 @@ impl<T: Carried> Carrier<T> {
 
     /// The body of a function that ends the value.
     #[inline(always)]
-    pub(crate) fn end(carrier: Option<&mut Self>) -> Status {
+    pub(crate) fn end(mut carrier: Option<&mut Self>) -> Status {
         #[cold]
         #[inline(never)]
-        extern "C" fn refuse<T: Carried>(is_there: bool) -> Status {
-            guard(|| required(is_there.then_some(()), T::NAME).and_then(|()| Err(empty(T::NAME))))
+        extern "C" fn in_full<T: Carried>(carrier: Option<&mut Carrier<T>>) -> Status {
+            guard(|| required(carrier, T::NAME)?.take().map(drop))
         }
-        let is_there = carrier.is_some();
-        let Some(value) = carrier.and_then(Self::take_if_full) else {
-            return refuse::<T>(is_there);
+        let Some(value) =
+            carrier.as_mut().filter(|_| !is_watched()).and_then(|it| it.take_if_full())
+        else {
+            return in_full(carrier);
         };
-        guard(|| {
+        unwatched(|| {
             drop(value);
             Ok(())
         })

@@ -1,6 +1,7 @@
 //! Domains, holds and explicit registrations.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use pinhold::registrar::{Mlock, Uring, Verbs};
@@ -9,6 +10,7 @@ use crate::arguments::{
     self, Growing, Out, create, descriptor, read_options, required, write_stats,
 };
 use crate::carrier::{Carried, Carrier};
+use crate::ordering::Shared;
 use crate::registrar::{Any, Callbacks, Description, PublicKey};
 use crate::status::{Outcome, Status, destroy, guard};
 
@@ -91,11 +93,28 @@ unsafe extern "C" fn pinhold_domain_uring(
     options: *const Options<'_>,
     domain: Out<'_, Option<Box<Domain>>>,
 ) -> Status {
-    // What does not fit becomes a slot that the registrar refuses.
-    let slot = |number| u16::try_from(number).unwrap_or(u16::MAX);
-    let slots = slot(first_slot)..slot(first_slot.saturating_add(slots));
+    let ring = || Ok(Uring::new(descriptor(&ring_fd)?, slot_range(first_slot, slots))?);
     // SAFETY: the header's rules.
-    unsafe { build(options, domain, || Ok(Any::Uring(Uring::new(descriptor(&ring_fd)?, slots)?))) }
+    unsafe { build(options, domain, || ring().map(Any::Uring)) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_domain_uring_weak(
+    ring_fd: c_int,
+    first_slot: u32,
+    slots: u32,
+    options: *const Options<'_>,
+    domain: Out<'_, Option<Box<Domain>>>,
+) -> Status {
+    let ring = || Ok(Uring::weak(descriptor(&ring_fd)?, slot_range(first_slot, slots))?);
+    // SAFETY: the header's rules.
+    unsafe { build(options, domain, || ring().map(Any::Uring)) }
+}
+
+/// What does not fit becomes a slot that the registrar refuses.
+fn slot_range(first: u32, count: u32) -> Range<u16> {
+    let slot = |number| u16::try_from(number).unwrap_or(u16::MAX);
+    slot(first)..slot(first.saturating_add(count))
 }
 
 #[unsafe(no_mangle)]
@@ -184,7 +203,7 @@ unsafe extern "C" fn pinhold_domain_adopt(
 
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_registration_end(registration: Option<Box<Registration>>) -> Status {
-    guard(|| Ok(required(registration, "registration")?.deregister()?))
+    guard(|| Shared::Calls.change(|| Ok(required(registration, "registration")?.deregister()?)))
 }
 
 #[unsafe(no_mangle)]

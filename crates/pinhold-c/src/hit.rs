@@ -8,6 +8,7 @@ use crate::arguments::{self, Out, required};
 use crate::cache::Cache;
 use crate::carrier::Carrier;
 use crate::domain::Hold;
+use crate::ordering::is_watched;
 use crate::status::{Status, destroy, guard};
 
 /// A local hit calls nothing and cannot panic, so it saves no registers. All else is a jump away.
@@ -22,6 +23,7 @@ unsafe extern "C" fn pinhold_cache_get(
     // SAFETY: the header passes the cache's contract on.
     unsafe {
         match access {
+            _ if is_watched() => get_in_full(cache, start, len, access, hold),
             0 => try_hit(cache, start, len, (0, Access::LOCAL_READ), hold),
             _ => get_with_rights(cache, start, len, access, hold),
         }

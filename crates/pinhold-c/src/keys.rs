@@ -6,6 +6,7 @@ use pinhold::{Arena, Block, View};
 
 use crate::arguments::{self, Out, array, required};
 use crate::carrier::Carrier;
+use crate::ordering::{Shared, in_program};
 use crate::status::{Outcome, Status, guard};
 
 fn no_value() -> Status {
@@ -31,10 +32,10 @@ unsafe extern "C" fn pinhold_arena_put(
         // SAFETY: the header's rules.
         let (key, value) =
             unsafe { (array(key, key_len, "key")?, array(value, value_len, "value")?) };
-        match arguments::flags(flags.into(), "flags")? {
+        Shared::Key(key).change(|| match arguments::flags(flags.into(), "flags")? {
             [false] => Ok(arena.put(key, value)?),
             [true] => stored(arena.put_if_absent(key, value)?),
-        }
+        })
     })
 }
 
@@ -50,10 +51,10 @@ unsafe extern "C" fn pinhold_arena_publish(
         let (arena, block) = (required(arena, "arena")?, required(block, "block")?);
         // SAFETY: the header's rules.
         let key = unsafe { array(key, key_len, "key") }?;
-        match arguments::flags(flags.into(), "flags")? {
+        Shared::Key(key).change(|| match arguments::flags(flags.into(), "flags")? {
             [false] => block.hand_over(|block| arena.publish(key, block)),
             [true] => stored(block.hand_over(|block| arena.publish_if_absent(key, block))?),
-        }
+        })
     })
 }
 
@@ -67,7 +68,9 @@ unsafe extern "C" fn pinhold_arena_get(
     let get = || {
         // SAFETY: the header's rules.
         let key = unsafe { array(key, key_len, "key") }?;
-        required(arena, "arena")?.get(key)?.ok_or_else(no_value)
+        let found = required(arena, "arena")?.get(key)?;
+        Shared::Key(key).acquire();
+        found.ok_or_else(no_value)
     };
     guard(|| Carrier::give(view, get))
 }
@@ -81,13 +84,14 @@ unsafe extern "C" fn pinhold_arena_remove_key(
     guard(|| {
         // SAFETY: the header's rules.
         let key = unsafe { array(key, key_len, "key") }?;
-        required(arena, "arena")?.remove_key(key)?.then_some(()).ok_or_else(no_value)
+        let arena = required(arena, "arena")?;
+        Shared::Key(key).change(|| arena.remove_key(key))?.then_some(()).ok_or_else(no_value)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_arena_clear(arena: Option<&Arena>) -> Status {
-    guard(|| Ok(required(arena, "arena")?.clear()?))
+    guard(|| Shared::AllKeys.change(|| Ok(required(arena, "arena")?.clear()?)))
 }
 
 #[unsafe(no_mangle)]
@@ -100,11 +104,13 @@ unsafe extern "C" fn pinhold_arena_each_key(
         let visit = required(visit, "visit")?;
         for key in required(arena, "arena")?.keys() {
             let key = key?;
+            Shared::Key(&key).acquire();
             // SAFETY: the header's rules.
-            if unsafe { visit(context, key.as_ptr(), key.len()) } != 0 {
+            if in_program(|| unsafe { visit(context, key.as_ptr(), key.len()) }) != 0 {
                 break;
             }
         }
+        Shared::AllKeys.acquire();
         Ok(())
     })
 }

@@ -4,6 +4,7 @@
 //! `Option`s of references, so NULL cannot be overlooked, and objects are boxes.
 
 mod last_error;
+mod ordering;
 mod status;
 
 mod arguments;

@@ -10,6 +10,7 @@ use crate::arguments::{
 };
 use crate::carrier::{Carried, Carrier};
 use crate::domain::Domain;
+use crate::ordering::{Shared, is_watched};
 use crate::registrar::{Any, PublicKey};
 use crate::status::{Outcome, Status, destroy, guard};
 
@@ -31,6 +32,11 @@ impl Carried for Buffer {
     #[inline(always)]
     fn public(&mut self) -> PublicBuffer {
         PublicBuffer { len: self.len(), key: &self.key().public, data: self.as_mut_ptr() }
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> Shared<'static> {
+        Shared::Buffer(self.as_ptr())
     }
 }
 
@@ -59,7 +65,7 @@ unsafe impl Growing for Options {}
 ///
 /// `options` is as the header says.
 unsafe fn build(domain: &Domain, options: Options) -> Outcome<Pool> {
-    let [hpx, no_temporary, keep_keys, zeroed, checked, on_node, huge, no_huge] =
+    let [hpx, no_temporary, keep_keys, zeroed, checked, on_node, huge, no_huge, wipe] =
         flags(options.flags, "options->flags")?;
     let refuse = |message| Err(Status::InvalidInput.because(message));
     let huge_pages = match (huge, no_huge) {
@@ -71,7 +77,8 @@ unsafe fn build(domain: &Domain, options: Options) -> Outcome<Pool> {
     if options.node != 0 && !on_node {
         return refuse("`options->node` counts only with PINHOLD_POOL_ON_NODE. Add that flag.");
     }
-    let mut builder = Pool::builder(domain).temporary(!no_temporary).keep_keys(keep_keys);
+    let mut builder =
+        Pool::builder(domain).temporary(!no_temporary).keep_keys(keep_keys).wipe_on_fork(wipe);
     builder =
         builder.zeroed(zeroed).checked(checked).huge_pages(huge_pages).reserve(options.reserve);
     builder = if hpx { builder.hpx_layout() } else { builder };
@@ -117,6 +124,7 @@ extern "C" fn pinhold_pool_get(
         guard(|| Carrier::give(to, || Ok(required(pool, "pool")?.get(len)?)))
     }
     if let (Some(pool), Some(buffer)) = (pool, &mut buffer)
+        && !is_watched()
         && let Some(taken) = pool.attempt(len)
     {
         Carrier::fill(buffer, taken);
@@ -159,14 +167,19 @@ extern "C" fn pinhold_pool_alloc(
     guard(|| {
         let data = required(data, "data")?.write(ptr::null_mut());
         *data = required(pool, "pool")?.alloc_raw(len)?.as_ptr();
+        Shared::Buffer(*data).acquire();
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pinhold_pool_free(pool: Option<&Pool>, data: Option<NonNull<u8>>) -> Status {
-    // SAFETY: the header passes this contract on.
-    guard(|| Ok(unsafe { required(pool, "pool")?.free_raw(required(data, "data")?) }?))
+    guard(|| {
+        // SAFETY: the header passes this contract on.
+        let buffer = unsafe { required(pool, "pool")?.from_raw(required(data, "data")?) }?;
+        buffer.shared().release();
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

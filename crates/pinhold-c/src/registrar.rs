@@ -10,6 +10,7 @@ use pinhold::registrar::{Limits, Mlock, MlockKey, Uring, UringKey, Verbs, VerbsK
 use pinhold::{Access, Registrar};
 
 use crate::arguments::{Growing, access_bits, flags, required, string};
+use crate::ordering::{Shared, in_registrar};
 use crate::status::Outcome;
 
 /// `pinhold_key`.
@@ -127,7 +128,7 @@ impl Drop for Callbacks {
     fn drop(&mut self) {
         if let Some(release) = self.release.filter(|_| *self.in_use.get_mut()) {
             // SAFETY: it is the last call, as the header says.
-            unsafe { release(self.context) }
+            in_registrar(Shared::Calls, || unsafe { release(self.context) });
         }
     }
 }
@@ -164,7 +165,8 @@ impl Registrar for Any {
                 }
                 Self::Mlock(mlock) => Own::Mlock(mlock.register(start, len, access)?),
                 Self::Callbacks(it) => {
-                    as_result((it.register)(it.context, access_bits(access), &mut public))?;
+                    let register = || (it.register)(it.context, access_bits(access), &mut public);
+                    as_result(in_registrar(Shared::Nothing, register))?;
                     // The function may have assigned a whole key.
                     (public.start, public.len) = (start.as_ptr(), len);
                     Own::Callers
@@ -181,7 +183,9 @@ impl Registrar for Any {
                 (Self::Verbs(verbs), Own::Verbs(key)) => verbs.deregister(start, len, key),
                 (Self::Uring(ring), Own::Uring(key)) => ring.deregister(start, len, key),
                 (Self::Mlock(mlock), Own::Mlock(key)) => mlock.deregister(start, len, key),
-                (Self::Callbacks(it), _) => as_result((it.deregister)(it.context, &key.public)),
+                (Self::Callbacks(it), _) => as_result(in_registrar(Shared::Calls, || {
+                    (it.deregister)(it.context, &key.public)
+                })),
                 _ => unreachable!("a key comes back to the registrar that made it"),
             }
         }

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pinhold::{Error, ErrorKind};
 
-use crate::last_error;
+use crate::{last_error, ordering};
 
 #[derive(Clone, Copy)]
 #[repr(i32)]
@@ -80,9 +80,15 @@ impl From<Error> for Status {
     }
 }
 
-/// The body of every function that can fail. It costs nothing unless there is a panic.
+/// The body of every function that can fail.
 #[inline(always)]
 pub(crate) fn guard(body: impl FnOnce() -> Outcome) -> Status {
+    ordering::in_library(|| unwatched(body))
+}
+
+/// The same where ThreadSanitizer is known to be absent. It costs nothing unless there is a panic.
+#[inline(always)]
+pub(crate) fn unwatched(body: impl FnOnce() -> Outcome) -> Status {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => Status::Ok,
         Ok(Err(status)) => status,

@@ -167,6 +167,27 @@ static void a_call_that_goes_round_the_hooks_is_missed(void) {
     CHECK(arrives(memory, LEN));
 }
 
+/* It gets what it would without the hooks, since it may patch that. So it may also call it. */
+static void ask_dlsym(void *handle) {
+    set_up();
+    char *memory = map(NULL, LEN, PRIVATE), *block = malloc(LEN);
+    CHECK(dlsym(RTLD_NEXT, "free") == dlsym(RTLD_DEFAULT, "free") && !dlsym(handle, "mmapped"));
+    CHECK(strstr(dlerror(), "mmapped") && arrives(memory, LEN) && is_cached(block, LEN) == hooked);
+    void *(*found)(void *, size_t, int, int, int, off_t) = dlsym(handle, "mmap");
+    CHECK(!dlerror() && (!hooked || found == unhooked("mmap")));
+    CHECK(found(memory, PART, RW, PRIVATE | MAP_FIXED, -1, 0) == memory);
+    CHECK(arrives(memory, LEN) && !is_cached(block, LEN));
+}
+
+static void a_stranger_that_asks_dlsym_for_mmap_ends_the_tracking(void) {
+    void *handles[] = {RTLD_DEFAULT, RTLD_NEXT, dlopen(NULL, RTLD_LAZY)};
+    for (size_t i = 0; i < COUNT(handles); i++) {
+        pid_t child = fork();
+        if (child == 0) ask_dlsym(handles[i]), _exit(0);
+        CHECK(succeeded(child));
+    }
+}
+
 /* The filter turns a madvise of this length, which nobody else uses, into a signal. */
 #define TRAPPED (PART - 1)
 static char *straddled;
@@ -392,6 +413,7 @@ int main(int count, char **arguments) {
     static const struct test_case cases[] = {
         CASE(every_way_on_any_part_of_a_mapping_or_a_block),
         CASE(a_call_that_goes_round_the_hooks_is_missed),
+        CASE(a_stranger_that_asks_dlsym_for_mmap_ends_the_tracking),
         CASE(a_registration_made_during_a_madvise_is_not_kept),
         CASE(what_is_left_of_a_mapping_stays_tracked),
         CASE(blocks_are_freed_and_resized),

@@ -17,10 +17,12 @@ const JEMALLOC: &str = "libjemalloc.so.2";
 const EAGER_JEMALLOC: &str = "dirty_decay_ms:0,muzzy_decay_ms:0";
 
 pub fn library(run: &mut Run) -> Result<()> {
-    let parts: [fn(&mut Run, &Installed) -> Result<()>; 9] = [
+    let parts: [fn(&mut Run, &Installed) -> Result<()>; 11] = [
         symbols,
         headers,
         tests,
+        good_guest,
+        races,
         cmake,
         examples,
         never_stale,
@@ -100,6 +102,38 @@ fn tests(run: &mut Run, installed: &Installed) -> Result<()> {
             let program = installed.compile(&format!("tests/{file}"), "test", "pinhold", flags)?;
             run.tests(&format!("{file}{variant}"), &mut Command::new(program));
         }
+    }
+    Ok(())
+}
+
+fn good_guest(run: &mut Run, installed: &Installed) -> Result<()> {
+    if installed.has_packages(run, "liburing", "liburing-dev") {
+        let archive = installed.library("libpinhold.a").display().to_string();
+        let statically = [archive.as_str(), "-Wl,--as-needed"];
+        for (name, how, flags) in [("", "", &[][..]), (", static", "--static ", &statically)] {
+            let packages = format!("{how}pinhold liburing");
+            let program = installed.compile("tests/host.c", "host", &packages, flags)?;
+            run.tests(&format!("host.c{name}"), &mut Command::new(program));
+        }
+    }
+    Ok(())
+}
+
+fn races(run: &mut Run, installed: &Installed) -> Result<()> {
+    if !has_tools(run, &["setarch"]) {
+        return Ok(());
+    }
+    let archive = installed.library("libpinhold.a").display().to_string();
+    for (name, packages, flags) in [
+        ("", "pinhold", &[][..]),
+        (", with the hooks", "pinhold pinhold-hooks", &[]),
+        (", static", "--static pinhold", &[archive.as_str(), "-Wl,--as-needed"]),
+    ] {
+        let flags = [flags, &["-fsanitize=thread"]].concat();
+        let program = installed.compile("tests/races.c", "races", packages, &flags)?;
+        // GCC's sanitizer cannot bear as much randomness in addresses as new kernels give.
+        let mut command = Command::new("setarch");
+        run.tests(&format!("races.c with ThreadSanitizer{name}"), command.arg("-R").arg(program));
     }
     Ok(())
 }
@@ -217,6 +251,15 @@ fn loading(run: &mut Run, installed: &Installed) -> Result<()> {
         let mut behind = preloaded(&program, &format!("{JEMALLOC} {hooks}"));
         says(run, "an allocator in front", behind.arg("behind"), "libjemalloc.so.2\" has its own");
     }
+    let command = run.build()?.program("pinhold")?.to_owned();
+    says(run, "doctor", preloaded(&command, &hooks).arg("doctor"), "the hooks are in use");
+    let mut late = preloaded(&command, &format!("libc.so.6 {hooks}"));
+    says(
+        run,
+        "doctor, with the hooks too late",
+        late.arg("doctor"),
+        "Put them first in LD_PRELOAD",
+    );
     let mut rust = preloaded(run.build()?.program("rust_under_hooks")?, &hooks);
     says(run, "a Rust program", &mut rust, "9 fast hits");
     Ok(())

@@ -1,0 +1,123 @@
+//! Telling ThreadSanitizer what the library's calls order, in a program that has it.
+//!
+//! It sees none of the library's own synchronisation. So it ignores all that happens inside a call,
+//! and hears of each hand-over apart: of a buffer, an arena's bytes, a key, and a registrar's
+//! regions. Other calls order nothing, so the program's own races are still found.
+
+#[path = "../../pinhold/src/sys/sanitizer.rs"]
+mod sanitizer;
+
+use std::hash::{DefaultHasher, Hasher};
+
+pub(crate) use sanitizer::order::is_present as is_watched;
+use sanitizer::order::{acquire, release};
+use sanitizer::{begin_ignoring, end_ignoring};
+
+/// Addresses for the sanitizer to hang its clocks on. They are never read or written.
+#[repr(align(8))]
+struct Clocks<const N: usize>([u64; N]);
+
+// They are `mut` so that they lie in writable memory, each at an address of its own.
+static mut ONE_EACH: Clocks<2> = Clocks([0; _]);
+static mut PAGES: Clocks<1024> = Clocks([0; _]);
+static mut KEYS: Clocks<256> = Clocks([0; _]);
+
+fn clock<const N: usize>(clocks: *const Clocks<N>, index: usize) -> *const u8 {
+    clocks.cast::<u64>().wrapping_add(index % N).cast()
+}
+
+/// Something that threads hand to each other through the library.
+#[derive(Clone, Copy)]
+pub(crate) enum Shared<'a> {
+    Nothing,
+    /// All that threads did before their calls. A region's end comes after that.
+    Calls,
+    /// All that registrars did, and what came before the making of objects. Every call's end comes
+    /// after that.
+    Regions,
+    Buffer(*const u8),
+    /// That many bytes at an offset in an arena.
+    Bytes(usize, usize),
+    Key(&'a [u8]),
+    AllKeys,
+}
+
+impl Shared<'_> {
+    #[cold]
+    #[inline(never)]
+    fn each_clock(self, mut visit: impl FnMut(*const u8)) {
+        match self {
+            Self::Nothing => {}
+            Self::Calls => visit(clock(&raw const ONE_EACH, 0)),
+            Self::Regions => visit(clock(&raw const ONE_EACH, 1)),
+            Self::Buffer(start) => visit(start),
+            Self::Bytes(offset, len) => {
+                let pages = (offset >> 12..=(offset + len.max(1) - 1) >> 12).take(1024);
+                pages.for_each(|page| visit(clock(&raw const PAGES, page)));
+            }
+            Self::Key(key) => {
+                let mut hasher = DefaultHasher::new();
+                hasher.write(key);
+                visit(clock(&raw const KEYS, hasher.finish() as usize));
+            }
+            Self::AllKeys => (0..256).for_each(|index| visit(clock(&raw const KEYS, index))),
+        }
+    }
+
+    /// Call it before the step that lets other threads have it.
+    #[inline(always)]
+    pub(crate) fn release(self) {
+        if is_watched() {
+            self.each_clock(release);
+        }
+    }
+
+    /// Call it after the step that got it.
+    #[inline(always)]
+    pub(crate) fn acquire(self) {
+        if is_watched() {
+            self.each_clock(acquire);
+        }
+    }
+
+    /// Runs a step that both reads and changes it.
+    #[inline(always)]
+    pub(crate) fn change<T>(self, step: impl FnOnce() -> T) -> T {
+        self.release();
+        let result = step();
+        self.acquire();
+        result
+    }
+}
+
+/// Runs the body of one of the library's functions, which does not unwind.
+#[inline(always)]
+pub(crate) fn in_library<T>(body: impl FnOnce() -> T) -> T {
+    if is_watched() {
+        begin_ignoring();
+        Shared::Calls.release();
+    }
+    let result = body();
+    if is_watched() {
+        Shared::Regions.acquire();
+        end_ignoring();
+    }
+    result
+}
+
+/// Runs a function of the program's, from inside the library.
+pub(crate) fn in_program<T>(function: impl FnOnce() -> T) -> T {
+    end_ignoring();
+    let result = function();
+    begin_ignoring();
+    result
+}
+
+/// Runs a registrar's callback, which comes after `earlier` and after earlier callbacks.
+pub(crate) fn in_registrar<T>(earlier: Shared<'_>, callback: impl FnOnce() -> T) -> T {
+    earlier.acquire();
+    Shared::Regions.acquire();
+    let result = in_program(callback);
+    Shared::Regions.release();
+    result
+}
