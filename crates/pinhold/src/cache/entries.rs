@@ -29,6 +29,8 @@ pub(super) struct Entries {
     pub(super) next_serial: u64,
     pub(super) bytes: usize,
     pub(super) flights: Vec<Flight>,
+    /// How many there were when the process ran short of mappings, for as long as it is.
+    pub(super) stopped_at: Option<usize>,
     /// The batches that are being deregistered, by serial.
     batches: Vec<u64>,
     /// How many requests that lack room are still to go without a search for it.

@@ -84,7 +84,10 @@ impl Landing<'_> {
         let mut locked = shared.lock();
         let booked = locked.entries.flights.iter().filter_map(|flight| flight.cost);
         let (count, bytes) = booked.fold((1, cost), |(n, sum), it| (n + 1, it.saturating_add(sum)));
-        let max_regions = if may_grow { shared.max_regions } else { locked.len().max(FEW) };
+        // Eviction takes whole batches, so a bound that followed the length would empty the cache.
+        let stopped_at = locked.entries.stopped_at.unwrap_or(locked.len().max(FEW));
+        locked.entries.stopped_at = (!may_grow).then_some(stopped_at);
+        let max_regions = if may_grow { shared.max_regions } else { stopped_at };
         let regions = (locked.len() + count).saturating_sub(max_regions);
         let bytes = locked.entries.bytes.saturating_add(bytes).saturating_sub(shared.max_bytes);
         let bytes = bytes.max(cost.saturating_sub(device.budget.room_to_keep()));

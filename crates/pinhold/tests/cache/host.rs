@@ -42,9 +42,15 @@ fn default_caches_together_leave_half_of_the_mappings() {
                 }
             });
         }
+        let mut most = [0; 3];
         for number in (0..limit - 1).step_by(2) {
-            let (_, cache) = &caches[number * caches.len() / limit];
+            let turn = number * caches.len() / limit;
+            let (_, cache) = &caches[turn];
             assert_eq!(key_id(cache, pages.page(number)), key_id(cache, pages.page(number)));
+            // A cache that has stopped growing keeps its size, to within one batch of evictions.
+            let regions = cache.stats().regions();
+            most[turn] = regions.max(most[turn]);
+            assert!(regions + 32 >= most[turn], "{regions} of {most:?}");
         }
         assert!((limit / 3..limit / 2).contains(&mappings()), "{}", mappings());
     });
