@@ -1,6 +1,7 @@
 //! The pool's rows: `get` and drop, against other ways to get a buffer.
 
 mod bookkeeping;
+mod forks;
 mod hpx;
 mod patterns;
 mod sources;
@@ -63,6 +64,8 @@ fn main() {
     rows.add("floor/two-threads", || {
         Ok(compare(singly(&pool()?, KIB, 2), floor(2))?.cost().at_most(1.5))
     });
+
+    rows.add("fork", forks::wiped_against_copied);
 
     for (class, size) in [("512B", SMALLEST), ("16KiB", 16 * KIB)] {
         rows.add(&format!("bookkeeping/{class}"), || {
