@@ -55,7 +55,10 @@ impl<'a> Client<'a> {
         let is_in_use = spot.record.state().is_block();
         let is_same =
             |now: &Spot<'_>| now.slab == spot.slab && std::ptr::eq(now.record, spot.record);
-        let outcome = work(segment.spot(offset).filter(|now| is_in_use && is_same(now)));
+        // One look can be torn, between a slab that missed the mark and the block that replaces it.
+        // That slab is then gone, so the second look cannot be.
+        let look = || segment.spot(offset).filter(is_same);
+        let outcome = work(look().filter(|_| is_in_use).and_then(|_| look()));
         hold.set(0);
         head.littered.set(1);
         outcome
