@@ -127,6 +127,53 @@ static void the_process_ends_with_the_programs_last_thread(void) {
     CHECK(strcmp(said, "work, exit after 2") == 0);
 }
 
+static void *end_with_seven(void *unused) {
+    usleep(1300 * 1000);
+    exit(7);
+    return unused;
+}
+
+static int start_a_worker(void *context, const pinhold_key *key) {
+    pthread_t worker;
+    CHECK(!pthread_create(&worker, NULL, end_with_seven, NULL));
+    return count_deregister(context, key);
+}
+
+static void a_thread_that_a_callback_starts_is_the_programs(void) {
+    pid_t child = fork();
+    if (child == 0) {
+        pinhold_registrar registrar = counting(&counts);
+        pinhold_domain *domain;
+        registrar.deregister_region = start_a_worker;
+        OK(pinhold_domain_callbacks(&registrar, NULL, &domain));
+        OK(pinhold_cache_create(domain, NULL, &cache));
+        use(cache, watched = map(), 64 * KIB);
+        munmap(watched, 64 * KIB);
+        EVENTUALLY(LOAD(counts.deregistered) == 1);
+        pthread_exit(NULL);
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && WEXITSTATUS(status) == 7);
+}
+
+static void idle_entries_elsewhere_do_not_make_a_shared_buffer_an_overlap(void) {
+    pinhold_registrar registrar = counting(&counts);
+    registrar.flags |= PINHOLD_REGISTRAR_NO_OVERLAP;
+    pinhold_domain *domains[2];
+    pinhold_cache *caches[2];
+    for (int i = 0; i < 2; i++) {
+        OK(pinhold_domain_callbacks(&registrar, NULL, &domains[i]));
+        OK(pinhold_cache_create(domains[i], NULL, &caches[i]));
+    }
+    size_t all = domain_stats(domains[0]).budget / (64 * KIB) * (64 * KIB);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    use(caches[0], mmap(NULL, all, PROT_READ | PROT_WRITE, flags, -1, 0), all);
+    char *pages = map();
+    pinhold_hold hold;
+    OK(pinhold_cache_get(caches[1], pages, 64 * KIB, PINHOLD_LOCAL_READ, &hold));
+    CHECK(use(caches[1], pages, 64 * KIB) == hold.key->lkey);
+}
+
 static void closed_standard_streams_keep_their_numbers(void) {
     close(0);
     start_threads();
@@ -160,6 +207,8 @@ int main(void) {
         CASE(threads_take_nothing_from_a_real_time_starter),
         CASE(threads_take_nothing_from_a_batch_starter),
         CASE(the_process_ends_with_the_programs_last_thread),
+        CASE(a_thread_that_a_callback_starts_is_the_programs),
+        CASE(idle_entries_elsewhere_do_not_make_a_shared_buffer_an_overlap),
         CASE(closed_standard_streams_keep_their_numbers),
         CASE(a_weak_domain_outlives_its_ring),
     };

@@ -183,8 +183,8 @@ impl Windows {
             return Ok(held);
         }
         let (wide, pages) = (self.around(offsets), page_span(offsets.start, offsets.len()));
-        if wide != pages && wide.len() <= device.limits.max_region_len().min(device.budget.limit())
-        {
+        let most = device.limits.max_region_len().min(device.budget.limit());
+        if wide != pages && wide.len() <= most && wide.len() < device.room_to_share() {
             match self.register(wide) {
                 Err(error) if matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::Busy) => {}
                 other => return other,
@@ -202,7 +202,7 @@ impl Windows {
         // A waiter says that it needs room, and then takes this lock to ask for some. So either it
         // finds this region, or the region is not kept, and ends with its hold.
         let mut regions = lock(&self.regions);
-        if !domain.device.is_room_awaited() && domain.device.budget.room_to_keep() > 0 {
+        if !domain.device.is_room_awaited() && domain.device.room_to_share() > 0 {
             domain.list(&share);
             regions.push_back(share.clone());
         }

@@ -90,7 +90,7 @@ impl Landing<'_> {
         let max_regions = if may_grow { shared.max_regions } else { stopped_at };
         let regions = (locked.len() + count).saturating_sub(max_regions);
         let bytes = locked.entries.bytes.saturating_add(bytes).saturating_sub(shared.max_bytes);
-        let bytes = bytes.max(cost.saturating_sub(device.budget.room_to_keep()));
+        let bytes = bytes.max(cost.saturating_sub(device.room_to_share()));
         let fits = locked.make_room(regions, bytes);
         let index = self.index(&locked);
         locked.entries.flights[index].cost = fits.then_some(cost);

@@ -56,19 +56,23 @@ impl Reaper {
             while !ENDINGS.wait(last_thread::PERIOD) {
                 last_thread::exit_if_only_ours_are_left(background::REAPER);
             }
-            let seats: Vec<_> = lock(&self.seats).values().cloned().collect();
-            for seat in seats {
-                let _hush = Hush::new();
-                let _sweeping = seat.sweeping.take(Duration::MAX);
-                let cache = lock(&seat.cache).clone();
-                if let Some(shared) = cache {
-                    let mut locked = shared.lock();
-                    locked.sweep();
-                    // A failure is logged and counted, and there is no caller to tell.
-                    let _ = locked.finish();
-                }
-            }
+            background::as_the_program(background::REAPER, || self.sweep());
             std::thread::sleep(REST);
+        }
+    }
+
+    fn sweep(&self) {
+        let seats: Vec<_> = lock(&self.seats).values().cloned().collect();
+        for seat in seats {
+            let _hush = Hush::new();
+            let _sweeping = seat.sweeping.take(Duration::MAX);
+            let cache = lock(&seat.cache).clone();
+            if let Some(shared) = cache {
+                let mut locked = shared.lock();
+                locked.sweep();
+                // A failure is logged and counted, and there is no caller to tell.
+                let _ = locked.finish();
+            }
         }
     }
 }

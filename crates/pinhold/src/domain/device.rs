@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::io;
 use std::mem::{self, ManuallyDrop};
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -215,11 +215,17 @@ impl Device {
         self.budget.queue().has_earlier_hungry(self.id, Ticket::LAST, |_| true)
     }
 
+    /// As [`Budget::room_to_keep`], for regions that later requests may share. If the registrar
+    /// refuses overlaps, one that is not kept would make those fail.
+    pub(crate) fn room_to_share(&self) -> usize {
+        if self.limits.allows_overlap() { self.budget.room_to_keep() } else { usize::MAX }
+    }
+
     /// Calls the registrar. Neither its panic nor any code in its error gets out of here.
     fn call<T>(&self, call: impl FnOnce(&dyn AnyRegistrar) -> io::Result<T>) -> io::Result<T> {
         let _hush = Hush::new();
         let guarded = || caught(|| call(&**self.registrar).map_err(in_own_words));
-        reentry::inside_registrar(self.budget.id(), guarded)?
+        reentry::inside_registrar(self.budget.id(), ptr::from_ref(self).addr(), guarded)?
     }
 
     /// What a region would cost against the budget.
@@ -392,7 +398,9 @@ impl Device {
             self.budget.queue().wake();
             return Err(DEFERRED);
         }
-        if pinned.charge.is_some() && !self.may_wait() {
+        if pinned.charge.is_some()
+            && !reentry::may_deregister(self.budget.id(), Arc::as_ptr(&self).addr())
+        {
             // The registrar may hold a lock of its own, which its `deregister` would wait for.
             reentry::outside_registrars(Box::new(move || drop(self.deregister(pinned))));
             return Err(POSTPONED);

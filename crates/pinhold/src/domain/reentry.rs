@@ -14,6 +14,7 @@ use crate::sys::sync::lock;
 /// One call to a registrar, on the stack of its thread.
 struct Frame {
     budget: usize,
+    device: usize,
     has_edges: Cell<bool>,
     /// What waits for this thread to leave all registrars.
     postponed: RefCell<Vec<Box<dyn FnOnce()>>>,
@@ -38,9 +39,11 @@ fn with_innermost<T>(work: impl FnOnce(&Frame) -> T) -> Option<T> {
     unsafe { INNERMOST.get().as_ref() }.map(work)
 }
 
-/// Runs `call`, which does not unwind, as a call to a registrar of the budget with that number.
-pub(super) fn inside_registrar<T>(budget: usize, call: impl FnOnce() -> T) -> T {
-    let frame = Frame { budget, has_edges: Cell::new(false), postponed: RefCell::default() };
+/// Runs `call`, which does not unwind, as a call to a registrar. Budgets and devices are known by
+/// their addresses.
+pub(super) fn inside_registrar<T>(budget: usize, device: usize, call: impl FnOnce() -> T) -> T {
+    let frame =
+        Frame { budget, device, has_edges: Cell::new(false), postponed: RefCell::default() };
     let outer = INNERMOST.replace(&raw const frame);
     let result = call();
     INNERMOST.set(outer);
@@ -58,21 +61,32 @@ pub(super) fn outside_registrars(work: Box<dyn FnOnce()>) {
     work.into_iter().for_each(|work| work());
 }
 
-/// Whether this thread may wait for the locks of the budget with that number, and call its
-/// registrars.
+/// Whether this thread may wait for the locks of that budget, and call its registrars.
 pub(super) fn may_enter(budget: usize) -> bool {
-    let step = |frame: &Frame| {
-        let (mut edges, id) = (lock(EDGES.get()), ptr::from_ref(frame).addr());
-        if leads(&edges, budget, frame.budget) {
-            return false;
-        }
-        if !edges.iter().any(|edge| (edge.frame, edge.to) == (id, budget)) {
-            edges.push(Edge { frame: id, from: frame.budget, to: budget });
-            frame.has_edges.set(true);
-        }
-        true
+    with_innermost(|frame| step(frame, frame.budget, budget)).unwrap_or(true)
+}
+
+/// Whether this thread may have that device deregister, which waits for no lock of the budget's.
+/// So within one budget, only the registrars' own locks can form a cycle.
+pub(super) fn may_deregister(budget: usize, device: usize) -> bool {
+    let step = |frame: &Frame| match frame.budget == budget {
+        true => step(frame, frame.device, device),
+        false => step(frame, frame.budget, budget),
     };
     with_innermost(step).unwrap_or(true)
+}
+
+/// Adds an edge, unless that would close a cycle.
+fn step(frame: &Frame, from: usize, to: usize) -> bool {
+    let (mut edges, id) = (lock(EDGES.get()), ptr::from_ref(frame).addr());
+    if leads(&edges, to, from) {
+        return false;
+    }
+    if !edges.iter().any(|edge| (edge.frame, edge.to) == (id, to)) {
+        edges.push(Edge { frame: id, from, to });
+        frame.has_edges.set(true);
+    }
+    true
 }
 
 /// The graph has no cycle, so the search ends.

@@ -43,8 +43,10 @@ fn run() {
             return;
         }
         drop(due);
-        for waker in wakers {
-            when_unlocked("wake a request that waits for a buffer", || waker.wake());
-        }
+        background::as_the_program(background::TIMER, || {
+            for waker in wakers {
+                when_unlocked("wake a request that waits for a buffer", || waker.wake());
+            }
+        });
     }
 }

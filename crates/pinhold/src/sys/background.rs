@@ -20,6 +20,14 @@ pub(super) fn set_name(name: &CStr) {
     unsafe { libc::pthread_setname_np(libc::pthread_self(), name.as_ptr()) };
 }
 
+/// Runs `work`, which may run the program's code, on the thread called `name`. A thread that this
+/// code starts inherits the name, and must not be taken for ours.
+pub(crate) fn as_the_program(name: &CStr, work: impl FnOnce()) {
+    set_name(c"pinhold-calling");
+    work();
+    set_name(name);
+}
+
 /// Keeps `dlclose` from unmapping the library that this code is in. The first call waits for the
 /// loader, so its caller holds nothing that a library's constructor could want.
 pub(crate) fn stay_loaded() {

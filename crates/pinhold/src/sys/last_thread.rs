@@ -53,11 +53,11 @@ fn is_not_the_programs(thread: &Path) -> Option<bool> {
     const IO_WORKER: u64 = 0x10;
     let status = fs::read(thread.join("stat")).ok()?;
     let status = String::from_utf8_lossy(&status);
-    let (id, rest) = status.split_once(" (")?;
+    let (_, rest) = status.split_once(" (")?;
     let (name, fields) = rest.rsplit_once(") ")?;
     let flags: u64 = fields.split(' ').nth(6)?.parse().ok()?;
-    // SAFETY: the call has no preconditions.
-    let is_caller = id.parse() == Ok(unsafe { libc::syscall(libc::SYS_gettid) });
+    // Not `gettid`: this `/proc` may be that of an outer PID namespace.
+    let is_caller = fs::read_link("/proc/thread-self").ok()?.file_name() == thread.file_name();
     let is_ours = NAMES.iter().any(|ours| ours.to_bytes() == name.as_bytes());
     Some(is_caller || is_ours || fields.starts_with('Z') || flags & IO_WORKER != 0)
 }

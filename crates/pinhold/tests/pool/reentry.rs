@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 
-use pinhold::{Arena, Cache, ErrorKind, Result};
-use pinhold_testkit::{Call, assert_says};
+use pinhold::{Arena, Cache, Domain, ErrorKind, Result};
+use pinhold_testkit::{Call, Fake, assert_says};
 
 use crate::process::alone_with_alarm;
 use crate::support::*;
@@ -137,5 +137,22 @@ fn what_a_registrar_drops_is_deregistered_after_it_returns() {
         });
         drop(rig.domain.register(vec![0]).unwrap());
         rig.assert_empty();
+    });
+}
+
+#[test]
+fn a_registrar_ends_another_registrars_region_on_its_budget_at_once() {
+    alone_with_alarm(|| {
+        let rig = Rig::new(MIB);
+        let inner =
+            Domain::builder(Fake::new()).shared_budget(rig.domain.budget()).build().unwrap();
+        let registered = inner.register(vec![0]).unwrap();
+        let outcome = in_next_registration(&rig, move || {
+            drop(registered);
+            assert_eq!(inner.stats().regions(), 0);
+            Ok(())
+        });
+        drop(rig.domain.register(vec![0]).unwrap());
+        take_outcome(&outcome).unwrap();
     });
 }
