@@ -66,7 +66,7 @@ unsafe extern "C" fn free(block: Address) {
 /// A block that cannot be resized is no longer tracked, and merely gets a slower witness.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn realloc(block: Address, len: usize) -> Address {
-    HEAP.remove(block.addr());
+    HEAP.remove_to_resize(block.addr());
     // SAFETY: the caller keeps the same contract.
     tracked(unsafe { next::realloc(block, len) }, len)
 }

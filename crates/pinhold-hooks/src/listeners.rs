@@ -1,8 +1,8 @@
 //! The copies of pinhold that want to hear of broken seals.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::{mem, ptr};
 
 use crate::interface::Listener;
@@ -10,6 +10,14 @@ use crate::interface::Listener;
 /// Filled from the start, and never emptied. AcqRel and Acquire: a listener is called only after
 /// what its copy did to prepare. A seal's own ordering makes its breaker see the listener.
 static LISTENERS: [AtomicPtr<()>; 64] = [const { AtomicPtr::new(ptr::null_mut()) }; 64];
+
+#[unsafe(export_name = "pinhold_hooks_remaps_v1")]
+static REMAPS: AtomicU64 = AtomicU64::new(0);
+
+/// Call it before sealed memory may be moved. Relaxed: the kernel orders it before the move.
+pub(crate) fn note_remap() {
+    REMAPS.fetch_add(1, Relaxed);
+}
 
 /// False if there is no room.
 pub(crate) fn add(listener: Listener) -> bool {

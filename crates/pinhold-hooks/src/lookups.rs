@@ -7,14 +7,18 @@
 
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr;
+use std::{iter, ptr};
 
 use crate::next::{self, Address};
-use crate::objects::Object;
+use crate::objects::{self, Object};
 use crate::tracking;
 
 const PATCHED: [&CStr; 8] =
     [c"mmap", c"mmap64", c"munmap", c"mremap", c"madvise", c"shmat", c"brk", c"sbrk"];
+
+/// Our other functions that can take pages away. Nobody patches them.
+const RELEASING: [&CStr; 6] =
+    [c"free", c"realloc", c"reallocarray", c"posix_madvise", c"process_madvise", c"syscall"];
 
 /// How the file names begin of libraries that patch the code of what they find: UCX's, libfabric's
 /// and Open MPI's. Python's wheels add a hash to a name.
@@ -81,17 +85,22 @@ unsafe extern "C" fn dlsym(handle: Address, name: *const c_char) -> Address {
 ///
 /// The first two are the arguments of a call to `dlsym`, and `caller` is where it returns to.
 unsafe extern "C" fn route(handle: Address, name: *const c_char, caller: *const c_void) -> Route {
-    // A sanitizer asks before its own `strlen` and `memcmp` work, so this uses neither.
-    let is_asked = |known: &&CStr| {
-        let mut bytes = known.to_bytes_with_nul().iter().enumerate();
-        // SAFETY: the name is a C string, and the comparison stops at its end.
-        bytes.all(|(at, &byte)| unsafe { name.cast::<u8>().add(at).read_volatile() } == byte)
-    };
-    // SAFETY: the caller's handle is open, and its object stays loaded while it calls us.
+    // SAFETY: the name is a C string.
+    let is_asked = |known: &&CStr| unsafe { objects::is_named(name, known) };
+    // SAFETY: the caller's object stays loaded while it calls us.
+    let asker = || unsafe { Object::at(caller) };
+    if handle == libc::RTLD_NEXT
+        && let Some(name) = RELEASING.into_iter().find(is_asked)
+        // One that has such a function itself asks where to pass on the calls that we pass to it.
+        && let Some(asker) = asker().filter(|it| !it.precedes_the_hooks() && it.symbol(name).is_none())
+    {
+        give_up_for(asker.title(), name);
+    }
+    // SAFETY: the caller's handle is open.
     let answer = PATCHED
         .into_iter()
         .find(is_asked)
-        .and_then(|name| unsafe { answer(handle, name, Object::at(caller)) });
+        .and_then(|name| unsafe { answer(handle, name, asker()) });
     Route { answer: answer.unwrap_or(ptr::null_mut()), onward: next::dlsym() }
 }
 
@@ -100,11 +109,11 @@ unsafe extern "C" fn route(handle: Address, name: *const c_char, caller: *const 
 /// # Safety
 ///
 /// `handle` is one that `dlsym` takes.
-unsafe fn answer(handle: Address, name: &CStr, asker: Option<&Object>) -> Option<Address> {
+unsafe fn answer(handle: Address, name: &'static CStr, asker: Option<&Object>) -> Option<Address> {
     let own = Object::own();
     // SAFETY: each handle is the caller's, or one of the two that every process has.
     let find = |handle| unsafe { next::look_up(handle, name) };
-    if !own.contains(find(libc::RTLD_DEFAULT)) || ptr::eq(handle.cast(), own) {
+    if Object::first_to_define(iter::once(name)).is_some() || ptr::eq(handle.cast(), own) {
         // Another object is in front and the hooks are not used, or ours is wanted by name.
         return None;
     }
@@ -127,12 +136,16 @@ unsafe fn answer(handle: Address, name: &CStr, asker: Option<&Object>) -> Option
         && !is_in_line
         && !PATCHERS.iter().any(|it| is(it))
     {
-        tracking::give_up(format_args!(
-            "{title:?} got the C library's {name:?} from dlsym, so its calls may go round the \
-             hooks. Have it call that function directly, or declare buffers with pinhold_track."
-        ));
+        give_up_for(title, name);
     }
     finds_ours.then_some(behind)
+}
+
+fn give_up_for(asker: &CStr, name: &CStr) {
+    tracking::give_up(format_args!(
+        "{asker:?} got the C library's {name:?} from dlsym, so its calls may go round the hooks. \
+         Have it call that function directly, or declare buffers with pinhold_track."
+    ));
 }
 
 /// In its other mode, UCX rewrites every object's imports, and calls the C library itself.

@@ -33,6 +33,7 @@ fn before_mmap(start: usize, len: usize, flags: c_int) {
 }
 
 fn before_mremap(start: usize, len: usize, new_len: usize, flags: c_int, target: usize) {
+    crate::listeners::note_remap();
     forget(&pages(start, len));
     if flags & libc::MREMAP_FIXED != 0 {
         forget(&pages(target, new_len));

@@ -1,29 +1,34 @@
 //! The objects that the dynamic linker has loaded: the program and its libraries.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 use std::{iter, mem, ptr};
 
-use crate::next::{self, Address};
+use crate::next::Address;
 
-const RTLD_DL_SYMENT: c_int = 1;
 const RTLD_DL_LINKMAP: c_int = 2;
 const UNDEFINED: u16 = 0;
+const DT_HASH: usize = 4;
+const DT_STRTAB: usize = 5;
+const DT_SYMTAB: usize = 6;
+const DT_GNU_HASH: usize = 0x6fff_fef5;
 
 /// The public start of `struct link_map`. In glibc, an object's address is also its handle.
 #[repr(C)]
 pub(crate) struct Object {
     base: usize,
     name: *const c_char,
-    dynamic: *const c_void,
+    /// Pairs of a tag and a value.
+    dynamic: *const [usize; 2],
     next: *const Object,
     previous: *const Object,
 }
 
-/// The object or the symbol at an address, as `what` says.
-fn at<T>(address: *const c_void, what: c_int) -> *const T {
+/// The object at an address, or null.
+fn at(address: *const c_void) -> *const Object {
     let mut found = ptr::null_mut();
     // SAFETY: zeroes are a `Dl_info`, and the call writes only its two results.
-    unsafe { libc::dladdr1(address, &mut mem::zeroed(), &mut found, what) };
+    unsafe { libc::dladdr1(address, &mut mem::zeroed(), &mut found, RTLD_DL_LINKMAP) };
     found.cast()
 }
 
@@ -35,7 +40,7 @@ impl Object {
     /// That object stays loaded while the result is used.
     pub(crate) unsafe fn at<'a>(address: *const c_void) -> Option<&'a Self> {
         // SAFETY: by the contract.
-        unsafe { at::<Self>(address, RTLD_DL_LINKMAP).as_ref() }
+        unsafe { at(address).as_ref() }
     }
 
     /// The hooks themselves.
@@ -45,7 +50,7 @@ impl Object {
     }
 
     pub(crate) fn contains(&self, address: *const c_void) -> bool {
-        ptr::eq(at(address, RTLD_DL_LINKMAP), self)
+        ptr::eq(at(address), self)
     }
 
     /// The first object that was loaded before the hooks and has one of `names`, with that name.
@@ -53,13 +58,15 @@ impl Object {
     pub(crate) fn first_to_define(
         names: impl Iterator<Item = &'static CStr> + Clone,
     ) -> Option<(&'static Self, &'static CStr)> {
-        // SAFETY: the handle is the program's. The search ends at the C library at the latest, so
-        // it sees only objects that came with the program, and stay.
+        // SAFETY: the program's headers are in the program. The search ends at the C library at the
+        // latest, so it sees only objects that came with the program, and stay.
         let objects = unsafe {
-            let program = libc::dlopen(ptr::null(), libc::RTLD_LAZY).cast::<Self>();
-            iter::successors(program.as_ref(), |object| object.next.as_ref())
+            let program =
+                Self::at(ptr::with_exposed_provenance(libc::getauxval(libc::AT_PHDR) as usize));
+            iter::successors(program, |object| object.next.as_ref())
         };
-        objects.take_while(|&object| !ptr::eq(object, Self::own())).find_map(|object| {
+        let own = Self::own();
+        objects.take_while(|&object| !ptr::eq(object, own)).find_map(|object| {
             Some((object, names.clone().find(|name| object.symbol(name).is_some())?))
         })
     }
@@ -82,26 +89,58 @@ impl Object {
         if self.path().is_empty() { c"the program" } else { self.path() }
     }
 
-    /// The address of a symbol, if this very object defines it.
-    pub(crate) fn symbol(&self, name: &CStr) -> Option<Address> {
-        let path = if self.path().is_empty() { ptr::null() } else { self.name };
-        // UCX may have redirected our imports of these two, to code that needs a lock which it holds.
-        let (open, close) = (next::behind_us(c"dlopen"), next::behind_us(c"dlclose"));
-        // SAFETY: the functions have these types. With `RTLD_NOLOAD` no code runs, and the object
-        // had a reference before ours.
-        let address = unsafe {
-            let open: extern "C" fn(*const c_char, c_int) -> Address = mem::transmute(open);
-            let close: extern "C" fn(Address) -> c_int = mem::transmute(close);
-            let handle = open(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            let address = next::look_up((!handle.is_null()).then_some(handle)?, name);
-            close(handle);
-            address
-        };
-        // SAFETY: a symbol lives as long as its object.
-        let symbol = unsafe { at::<libc::Elf64_Sym>(address, RTLD_DL_SYMENT).as_ref() };
-        // The search also covers the object's dependencies. And a program that takes a function's
-        // address may have a stub of that name.
-        (self.contains(address) && symbol.is_none_or(|symbol| symbol.st_shndx != UNDEFINED))
-            .then_some(address)
+    /// The address in an entry of its dynamic section.
+    fn table<T>(&self, tag: usize) -> Option<*const T> {
+        // SAFETY: the section ends with the tag 0.
+        let entries = (0..).map(|index| unsafe { self.dynamic.add(index).read() });
+        let [_, value] = entries.take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag)?;
+        // The dynamic linker has added the base, unless the section is read-only.
+        Some(ptr::with_exposed_provenance(if value < self.base {
+            self.base + value
+        } else {
+            value
+        }))
     }
+
+    /// The indexes of the symbols that may have that name, from the object's hash table.
+    fn candidates(&self, name: &CStr) -> Range<u32> {
+        // SAFETY: the dynamic linker has read these tables in the same way.
+        unsafe {
+            let Some(table) = self.table::<u32>(DT_GNU_HASH) else {
+                return 0..self.table::<u32>(DT_HASH).map_or(0, |table| *table.add(1));
+            };
+            let step = |hash: u32, &byte: &u8| hash.wrapping_mul(33).wrapping_add(byte.into());
+            let (hash, buckets) = (name.to_bytes().iter().fold(5381, step), *table);
+            let bucket = table.add(4 + 2 * *table.add(2) as usize);
+            let first = hash.checked_rem(buckets).map_or(0, |at| *bucket.add(at as usize));
+            let is_last = |&at: &u32| *bucket.add((buckets + at - *table.add(1)) as usize) & 1 != 0;
+            if first == 0 { 0..0 } else { first..(first..).find(is_last).map_or(0, |at| at + 1) }
+        }
+    }
+
+    /// The address of a symbol, if this very object defines it. `dlsym` would need a handle from
+    /// `dlopen`, which runs the object's constructors if they have not run yet.
+    pub(crate) fn symbol(&self, name: &CStr) -> Option<Address> {
+        let (symbols, names) =
+            (self.table::<libc::Elf64_Sym>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
+        // SAFETY: the hash table has only indexes of symbols, and each of those has a name.
+        let symbol = unsafe {
+            // A program that takes a function's address may have an undefined stub of that name.
+            self.candidates(name).map(|index| &*symbols.add(index as usize)).find(|symbol| {
+                symbol.st_shndx != UNDEFINED && is_named(names.add(symbol.st_name as usize), name)
+            })
+        };
+        Some(ptr::with_exposed_provenance_mut(self.base + symbol?.st_value as usize))
+    }
+}
+
+/// A sanitizer calls `dlsym` before its own `strlen` and `memcmp` work, so this uses neither.
+///
+/// # Safety
+///
+/// `text` is a C string.
+pub(crate) unsafe fn is_named(text: *const c_char, name: &CStr) -> bool {
+    let mut bytes = name.to_bytes_with_nul().iter().enumerate();
+    // SAFETY: the comparison stops at the end of `text`.
+    bytes.all(|(at, &byte)| unsafe { text.cast::<u8>().add(at).read_volatile() } == byte)
 }

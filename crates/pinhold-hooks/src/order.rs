@@ -23,8 +23,6 @@ const ALIASES: [&CStr; 7] = [
 /// Gives tracking up if some calls would not pass through us.
 pub(crate) fn check() {
     let found = Object::first_to_define(NAMES.iter().copied().chain(ALIASES));
-    // SAFETY: it only clears this thread's last error, which the program must not take for its own.
-    unsafe { libc::dlerror() };
     if let Some((holder, function)) = found {
         tracking::give_up(format_args!(
             "{:?} has its own {function:?} and was loaded first, so the hooks miss calls. Put them \

@@ -62,6 +62,14 @@ impl Table {
         }
     }
 
+    /// The same, for a range that is about to be resized.
+    pub(crate) fn remove_to_resize(&self, start: usize) {
+        if let Some(range) = self.ranges.remove(start) {
+            listeners::note_remap();
+            listeners::tell(range);
+        }
+    }
+
     /// Breaks the seal on a range, which stays tracked.
     pub(crate) fn renew(&self, range: Range<usize>) {
         let next = |state| {

@@ -1,10 +1,19 @@
 //! Memory mappings.
 
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::{fs, io};
 
 use super::fork::PerProcess;
 use super::{check, page_size};
+
+/// Makes anybody's pages present, as pinning them would. It needs Linux 5.14.
+pub(crate) fn populate(pages: &Range<usize>, for_writing: bool) -> io::Result<()> {
+    let advice = if for_writing { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+    // SAFETY: the advice changes no contents, and the kernel checks the range.
+    check(unsafe { libc::madvise(ptr::without_provenance_mut(pages.start), pages.len(), advice) })
+        .map(drop)
+}
 
 /// Whole pages of private, zeroed memory, unmapped on drop.
 pub(crate) struct Mapping {

@@ -11,6 +11,7 @@ pub(crate) mod limits;
 pub(crate) mod map;
 pub(crate) mod map_count;
 pub(crate) mod numa;
+pub(crate) mod remaps;
 mod sanitizer;
 pub(crate) mod shm;
 pub(crate) mod sync;

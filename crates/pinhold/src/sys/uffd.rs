@@ -31,6 +31,10 @@ pub(crate) struct Message {
 }
 
 impl Message {
+    pub(crate) fn is_remap(&self) -> bool {
+        self.event == EVENT_REMAP
+    }
+
     /// The addresses that no longer have the pages that they had.
     pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let [first, second, len] = self.arguments.map(|argument| argument as usize);

@@ -12,6 +12,7 @@ use super::{ENDINGS, NoWitness, Probe};
 use crate::sys::callback::say;
 use crate::sys::fork::PerProcess;
 use crate::sys::map_count::{self, Step};
+use crate::sys::remaps;
 use crate::sys::sync::atomic::{AtomicU64, fence};
 use crate::sys::sync::{lock, yield_now};
 use crate::sys::uffd::{self, Message, Userfaultfd};
@@ -165,7 +166,11 @@ impl Monitor {
         let mut messages = [Message::default(); 32];
         loop {
             self.events.wait();
-            self.reports.note(|| self.events.read(&mut messages).iter().flat_map(Message::ranges));
+            self.reports.note(|| {
+                let read = self.events.read(&mut messages);
+                read.iter().any(Message::is_remap).then(remaps::note);
+                read.iter().flat_map(Message::ranges)
+            });
             ENDINGS.ring();
         }
     }

@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use super::log::{self, Log};
 use super::ranges::{ADDRESS_LIMIT, OnDemand, Ranges, SHORTEST, Seal};
 use super::{ENDINGS, hooks};
+use crate::sys::remaps;
 use crate::{Error, ErrorKind, Result};
 
 const _: () = assert!(ADDRESS_LIMIT <= log::ADDRESS_LIMIT, "the log can name every tracked range");
@@ -59,8 +60,9 @@ impl Tracker {
 
     /// It runs inside `free`, so it neither allocates, locks nor waits.
     #[inline]
-    fn untrack(table: impl FnOnce(&Self) -> &Ranges, start: usize) {
+    fn untrack(table: impl FnOnce(&Self) -> &Ranges, start: usize, may_remap: bool) {
         if let Some(range) = Self::get().and_then(|tracker| table(tracker).remove(start)) {
+            may_remap.then(remaps::note);
             Self::report(range);
         }
     }
@@ -103,9 +105,9 @@ fn allocate_tracked(len: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
 }
 
 #[inline(never)]
-fn untrack_then<T>(block: *mut u8, len: usize, release: impl FnOnce() -> T) -> T {
+fn untrack_then<T>(block: *mut u8, len: usize, may_remap: bool, release: impl FnOnce() -> T) -> T {
     if len >= SHORTEST {
-        Tracker::untrack(|tracker| &tracker.heap, block.addr());
+        Tracker::untrack(|tracker| &tracker.heap, block.addr(), may_remap);
     }
     release()
 }
@@ -141,7 +143,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for TrackingAllocator<A> {
         if layout.size() < SHORTEST {
             release()
         } else {
-            untrack_then(block, layout.size(), release)
+            untrack_then(block, layout.size(), false, release)
         }
     }
 
@@ -152,7 +154,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for TrackingAllocator<A> {
         if layout.size().max(len) < SHORTEST {
             return resize();
         }
-        let resized = allocate_tracked(len, || untrack_then(block, layout.size(), resize));
+        let resized = allocate_tracked(len, || untrack_then(block, layout.size(), true, resize));
         if resized.is_null() {
             allocate_tracked(layout.size(), || block);
         }
@@ -191,6 +193,6 @@ impl TrackedRange {
 
 impl Drop for TrackedRange {
     fn drop(&mut self) {
-        Tracker::untrack(|tracker| &tracker.declared, self.start);
+        Tracker::untrack(|tracker| &tracker.declared, self.start, true);
     }
 }

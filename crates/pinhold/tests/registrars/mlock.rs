@@ -2,6 +2,8 @@ use std::ops::Range;
 use std::{io, thread};
 
 use pinhold::registrar::Mlock;
+use pinhold::{Access, Cache, Domain};
+use pinhold_testkit::skip;
 
 use crate::support::{Memory, in_child, page, pages, restrict_memlock};
 
@@ -120,14 +122,37 @@ fn the_programs_own_locks_outlast_a_region() {
     assert_eq!(memory.locked_pages(), [1, 2]);
 }
 
+/// Caches some pages of `memory`. False if they cannot be watched.
+fn cache_pages(cache: &Cache<Mlock>, memory: &Memory, numbers: Range<usize>) -> bool {
+    let (start, len) = (memory.at(pages(numbers.clone()).start).as_ptr(), pages(numbers).len());
+    // SAFETY: the pages are mapped, and the hold ends here.
+    unsafe { cache.get_raw(start, len, Access::LOCAL_WRITE) }.unwrap();
+    let is_watched = cache.stats().uncached_no_userfaultfd() == 0;
+    if !is_watched {
+        skip("locks that stray: no userfaultfd");
+    }
+    is_watched
+}
+
+fn mlock_cache() -> Cache<Mlock> {
+    Cache::builder(&Domain::builder(Mlock::new()).build().unwrap()).build().unwrap()
+}
+
 #[test]
-fn a_lock_that_mremap_moved_or_extended_ends_with_its_region() {
+fn a_lock_that_mremap_moved_or_extended_ends_with_its_entry() {
     const SLACK: usize = 16;
-    for (moves, programs_flags) in [(0, None), (1, None), (3, None), (0, Some(0)), (2, Some(0))] {
+    for (moves, has_own_lock, caches_the_rest) in
+        [(0, false, false), (1, false, false), (3, false, true), (0, true, true), (2, true, false)]
+    {
         in_child(|| {
-            let (memory, programs, mlock) = (Memory::new(5 * SLACK), Memory::new(2), Mlock::new());
-            programs_flags.inspect(|&flags| lock_as_the_program(&programs, 0..2, flags));
-            let region = memory.pin(&mlock, pages(0..2));
+            let (memory, programs, cache) = (Memory::new(5 * SLACK), Memory::new(2), mlock_cache());
+            has_own_lock.then(|| lock_as_the_program(&programs, 0..2, 0));
+            if !cache_pages(&cache, &memory, 0..2) {
+                return;
+            }
+            // SAFETY: the page is mapped, and the key is not used.
+            let hold =
+                unsafe { cache.get_raw(memory.at(0).as_ptr(), 1, Access::LOCAL_READ) }.unwrap();
             memory.unmap(pages(2..5 * SLACK));
             let at = |step: usize| memory.at(step * SLACK * page()).as_ptr();
             let len = |step: usize| (2 + step) * page();
@@ -140,30 +165,44 @@ fn a_lock_that_mremap_moved_or_extended_ends_with_its_region() {
                 libc::mremap(at(moves).cast(), len(moves), 8 * page(), 0);
             }
             assert_eq!(memory.locked_pages(), Vec::from_iter(moves * SLACK..moves * SLACK + 8));
-            region.end();
+            assert!(
+                !caches_the_rest
+                    || cache_pages(&cache, &memory, moves * SLACK + 2..moves * SLACK + 8)
+            );
+            drop(hold);
+            cache.flush().unwrap();
             assert_eq!(memory.locked_pages(), []);
-            assert_eq!(programs.locked_pages().len(), programs_flags.map_or(0, |_| 2));
+            assert_eq!(programs.locked_pages().len(), if has_own_lock { 2 } else { 0 });
         });
     }
 }
 
 #[test]
 fn the_search_for_such_locks_leaves_the_programs_on_fault_locks() {
-    for (is_early, is_secret) in [(true, false), (false, true)] {
+    for case in ["early", "secret", "no move"] {
         in_child(|| {
-            let (memory, programs, mlock) = (Memory::new(2), Memory::new(2), Mlock::new());
-            if is_secret {
+            let (memory, programs, cache) = (Memory::new(8), Memory::new(4), mlock_cache());
+            if case == "secret" {
                 // SAFETY: the advice changes no contents.
                 unsafe {
-                    libc::madvise(programs.at(0).as_ptr().cast(), 2 * page(), libc::MADV_DONTDUMP)
+                    libc::madvise(programs.at(0).as_ptr().cast(), 4 * page(), libc::MADV_DONTDUMP)
                 };
             }
-            is_early.then(|| lock_as_the_program(&programs, 0..2, libc::MLOCK_ONFAULT));
-            let region = memory.pin(&mlock, pages(0..2));
-            lock_as_the_program(&programs, 0..2, libc::MLOCK_ONFAULT);
-            memory.replace(pages(0..2));
-            region.end();
-            assert_eq!(programs.locked_pages(), [0, 1]);
+            (case == "early").then(|| lock_as_the_program(&programs, 1..3, libc::MLOCK_ONFAULT));
+            if !cache_pages(&cache, &memory, 0..2) {
+                return;
+            }
+            lock_as_the_program(&programs, 1..3, libc::MLOCK_ONFAULT);
+            if case == "no move" {
+                memory.replace(pages(0..2));
+            } else {
+                let (len, flags) = (2 * page(), libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED);
+                let [from, to] = [0, 4 * page()].map(|offset| memory.at(offset).as_ptr());
+                // SAFETY: the pages are ours, and nothing refers to them.
+                unsafe { libc::mremap(from.cast(), len, len, flags, to) };
+            }
+            cache.flush().unwrap();
+            assert_eq!(programs.locked_pages(), [1, 2]);
         });
     }
 }

@@ -116,6 +116,27 @@ fn good_guest(run: &mut Run, installed: &Installed) -> Result<()> {
             run.tests(&format!("host.c{name}"), &mut Command::new(program));
         }
     }
+    let build = |name, packages, flags: &[&str]| {
+        let flags = [&["-Wl,--no-as-needed"], flags].concat();
+        installed
+            .compile("tests/neighbour.c", name, packages, &flags)
+            .map(|it| it.display().to_string())
+    };
+    let inner = build("libinner.so", "pinhold", &["-DINNER", "-shared", "-fPIC"])?;
+    let outer = build("libouter.so", "pinhold", &["-DOUTER", "-shared", "-fPIC", &inner])?;
+    let flags = ["-fno-pie", "-no-pie", &outer, &installed.hooks(), &inner];
+    run.tests(
+        "neighbour.c",
+        &mut Command::new(build("neighbour", "pinhold pinhold-hooks", &flags)?),
+    );
+    if has_tools(run, &["valgrind"]) {
+        let program = installed.compile("examples/first.c", "first", "pinhold", &[])?;
+        let mut valgrind = Command::new("valgrind");
+        run.step(
+            "Valgrind finds no error",
+            valgrind.args(["-q", "--error-exitcode=1"]).arg(program),
+        );
+    }
     Ok(())
 }
 

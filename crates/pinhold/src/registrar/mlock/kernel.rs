@@ -2,9 +2,19 @@
 //! nothing, though not all of them.
 
 use std::ops::Range;
-use std::{fs, io};
+use std::sync::OnceLock;
+use std::{env, fs, io};
 
+use crate::sys::fork::PerProcess;
 use crate::sys::{check, page_size, vma};
+
+/// Valgrind does not know `mlock2`, and takes `msync` for a read of whole pages. It would report
+/// both as errors of the program's.
+fn is_under_valgrind() -> bool {
+    static ANSWER: PerProcess<OnceLock<bool>> = PerProcess::new();
+    let ask = || env::var("LD_PRELOAD").is_ok_and(|it| it.contains("/vgpreload_core"));
+    *ANSWER.get().get_or_init(ask)
+}
 
 /// Locks pages and makes them present. It then adds the on-fault flag, which changes nothing for
 /// them, but is the mark by which a lock of ours is known after `mremap` has moved it.
@@ -12,7 +22,9 @@ pub(super) fn lock(pages: &Range<usize>) -> io::Result<()> {
     // SAFETY: locking changes no contents, and the kernel checks the range.
     unsafe {
         check(libc::syscall(libc::SYS_mlock, pages.start, pages.len()))?;
-        libc::syscall(libc::SYS_mlock2, pages.start, pages.len(), libc::MLOCK_ONFAULT);
+        if !is_under_valgrind() {
+            libc::syscall(libc::SYS_mlock2, pages.start, pages.len(), libc::MLOCK_ONFAULT);
+        }
     }
     Ok(())
 }
@@ -21,9 +33,10 @@ pub(super) fn lock(pages: &Range<usize>) -> io::Result<()> {
 /// does nothing.
 pub(super) fn has_lock(pages: &Range<usize>) -> bool {
     // SAFETY: the call changes nothing.
-    let answer =
-        unsafe { libc::syscall(libc::SYS_msync, pages.start, pages.len(), libc::MS_INVALIDATE) };
-    check(answer).is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+    let ask =
+        || unsafe { libc::syscall(libc::SYS_msync, pages.start, pages.len(), libc::MS_INVALIDATE) };
+    !is_under_valgrind()
+        && check(ask()).is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
 }
 
 /// The parts of `pages` that are locked.
@@ -41,7 +54,8 @@ pub(super) fn unlock(pages: Range<usize>) -> bool {
         libc::syscall(libc::SYS_munlock, part.start, part.len()) == 0
     };
     unlock(&pages) || {
-        locked_parts(pages).iter().for_each(|part| _ = unlock(part));
+        let parts = if is_under_valgrind() { mapped_parts(pages) } else { locked_parts(pages) };
+        parts.iter().for_each(|part| _ = unlock(part));
         false
     }
 }

@@ -13,7 +13,7 @@ use super::failure::zero_limit_as_no_room;
 use super::{Access, Limits, Registrar};
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::sync::lock;
-use crate::sys::{page_size, page_span};
+use crate::sys::{map, page_size, page_span, remaps};
 use counts::Counts;
 use strays::Strays;
 
@@ -55,6 +55,8 @@ pub struct Mlock;
 #[derive(Debug)]
 pub struct MlockKey {
     locked_in: Generation,
+    /// [`remaps::count`] at that time.
+    remaps: u64,
 }
 
 impl Mlock {
@@ -67,21 +69,30 @@ impl Mlock {
 impl Registrar for Mlock {
     type Key = MlockKey;
 
-    unsafe fn register(&self, start: NonNull<u8>, len: usize, _: Access) -> io::Result<MlockKey> {
-        let pages = page_span(start.addr().get(), len);
+    unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> io::Result<MlockKey> {
+        let (pages, remaps) = (page_span(start.addr().get(), len), remaps::count());
         // Once they are counted no other thread unlocks the pages, so the slow call needs no mutex.
         let to_lock = lock(LOCKS.get()).begin(&pages);
         if let Err(error) = to_lock.iter().try_for_each(kernel::lock) {
             // A failed call may have locked a part.
-            lock(LOCKS.get()).end(pages);
+            lock(LOCKS.get()).end(pages, remaps);
             return Err(zero_limit_as_no_room(error));
         }
-        Ok(MlockKey { locked_in: Generation::current() })
+        if to_lock.first() != Some(&pages) {
+            // The program's lock may be one that takes effect only as pages are touched.
+            let _ = map::populate(&pages, access.contains(Access::LOCAL_WRITE));
+        }
+        Ok(MlockKey { locked_in: Generation::current(), remaps })
     }
 
     unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: MlockKey) -> io::Result<()> {
         if key.locked_in.is_current() {
-            lock(LOCKS.get()).end(page_span(start.addr().get(), len));
+            lock(LOCKS.get()).end(page_span(start.addr().get(), len), key.remaps);
         }
         Ok(())
     }
@@ -100,7 +111,6 @@ impl Locks {
     /// before, since they may have been replaced.
     fn begin(&mut self, pages: &Range<usize>) -> Vec<Range<usize>> {
         self.strays.prepare();
-        self.strays.are_possible |= !self.regions.runs(pages).iter().all(kernel::has_lock);
         let unsure = [self.regions.gaps(pages), self.disown(pages)].concat();
         for part in unsure.into_iter().flat_map(kernel::locked_parts) {
             self.programs.add(part);
@@ -116,25 +126,39 @@ impl Locks {
         parts
     }
 
+    fn is_all_ours(regions: &Counts, programs: &Counts, pages: &Range<usize>) -> bool {
+        regions.gaps(pages).is_empty() && programs.runs(pages).is_empty()
+    }
+
     /// It unlocks with the mutex held, or it could undo the lock of a region that came in between.
-    fn end(&mut self, pages: Range<usize>) {
+    fn end(&mut self, pages: Range<usize>, remaps_before: u64) {
         let mut uncovered = Vec::new();
-        self.regions.remove(pages, |part| uncovered.push(part));
+        self.regions.remove(pages.clone(), |part| uncovered.push(part));
+        // Where another region goes on, the lock may be a new one.
+        let mut may_be_lost = !self.regions.runs(&pages).is_empty();
         for part in uncovered {
             for ours in self.programs.gaps(&part) {
                 let (was_there, next) = (kernel::has_lock(&ours), ours.end..ours.end + page_size());
-                let has_moved = !(kernel::unlock(ours) && was_there);
-                let may_have_grown = self.regions.runs(&next).is_empty() && kernel::has_lock(&next);
-                self.strays.are_possible |= has_moved || may_have_grown;
+                may_be_lost |= !(kernel::unlock(ours) && was_there);
+                if !Self::is_all_ours(&self.regions, &self.programs, &next)
+                    && kernel::has_lock(&next)
+                {
+                    self.strays.may_have_grown_past(next.start);
+                }
             }
             self.disown(&part);
         }
-        // A mapping that is growing step by step may have moved on since the search.
+        self.strays.may_have_moved |= may_be_lost && remaps::count() != remaps_before;
         for _ in 0..4 {
-            let found @ [_, ..] = &self.strays.find(&self.regions)[..] else { break };
-            for stray in found {
+            let Self { regions, programs, strays } = self;
+            let ours = regions.covered() - programs.covered();
+            let found = strays.find(ours, |pages| Self::is_all_ours(regions, programs, pages));
+            for stray in &found {
                 self.disown(stray);
                 self.regions.gaps(stray).into_iter().for_each(|part| _ = kernel::unlock(part));
+            }
+            if found.is_empty() {
+                break;
             }
         }
     }

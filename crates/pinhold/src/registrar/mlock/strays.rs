@@ -1,31 +1,35 @@
 //! Finding locks of ours that have left their regions.
 //!
 //! `mremap`, and so `realloc`, takes a lock along when it moves a mapping, and extends it over all
-//! that the mapping grows by. Nothing says where it went. So when a region's lock is not as it was
-//! left, and more is locked than is counted, the mappings are searched for our mark.
+//! that the mapping grows by. So when a region's lock has gone in such a call, or goes on past its
+//! end, the mappings are searched for our mark.
 
+use std::mem;
 use std::ops::Range;
 use std::time::Instant;
 
-use super::counts::Counts;
 use super::kernel;
-use crate::sys::vma;
+use crate::sys::vma::{self, Vma};
 
-/// After a search that leaves the sums apart, as the program's own locks do, the next waits this
-/// many times as long as it took.
+/// A lock past a region's end is mostly the program's own. After a search for those that finds
+/// nothing, the next waits this many times as long as it took.
 const REST: u32 = 200;
+/// How many such places are remembered meanwhile.
+const MOST_ENDS: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Strays {
-    /// Whether a lock may have strayed since the sums last agreed.
-    pub(super) are_possible: bool,
+    /// Whether a lock may have moved since the sums last agreed.
+    pub(super) may_have_moved: bool,
+    /// The ends of regions, past which there was a lock.
+    ends: Vec<usize>,
     /// Whether the program had locks with our mark before we had any. `None` until the first.
     mark_is_shared: Option<bool>,
     not_before: Option<Instant>,
 }
 
 /// The mappings that have our mark. Those that are kept out of dumps hold somebody's secrets.
-fn marked() -> impl Iterator<Item = vma::Vma> {
+fn marked() -> impl Iterator<Item = Vma> {
     vma::with_flags(|flags| flags.contains(&"lf") && !flags.contains(&"dd")).into_iter().flatten()
 }
 
@@ -36,26 +40,45 @@ impl Strays {
         self.mark_is_shared.get_or_insert_with(is_shared);
     }
 
-    /// The mappings with our mark, if some part of them is not `counted`.
-    pub(super) fn find(&mut self, counted: &Counts) -> Vec<Range<usize>> {
+    pub(super) fn may_have_grown_past(&mut self, end: usize) {
+        if self.ends.len() == MOST_ENDS {
+            self.ends.remove(0);
+        }
+        self.ends.push(end);
+    }
+
+    /// The mappings that a lock of ours has strayed to. We know of locks on `ours` bytes.
+    pub(super) fn find(
+        &mut self,
+        ours: usize,
+        is_all_ours: impl Fn(&Range<usize>) -> bool,
+    ) -> Vec<Range<usize>> {
         let start = Instant::now();
-        let is_resting = self.not_before.is_some_and(|time| start < time);
-        if !self.are_possible || self.mark_is_shared == Some(true) || is_resting {
+        let is_due = !self.ends.is_empty() && self.not_before.is_none_or(|time| start >= time);
+        if !(self.may_have_moved || is_due) || self.mark_is_shared == Some(true) {
             return Vec::new();
         }
-        // Less than is counted means regions that are gone and not yet ended, which may hide one.
         let locked = kernel::locked_bytes().unwrap_or(0);
-        self.are_possible = locked != counted.covered();
-        if locked <= counted.covered() {
+        // Less than is counted means regions that are gone and not yet ended, which may hide one.
+        if locked < ours {
             return Vec::new();
         }
-        let marked = Vec::from_iter(marked());
-        let uncounted = || marked.iter().filter(|vma| !counted.gaps(&vma.range).is_empty());
+        let (anywhere, ends) = (mem::take(&mut self.may_have_moved), mem::take(&mut self.ends));
+        if locked == ours {
+            return Vec::new();
+        }
+        let mut found = Vec::from_iter(marked().filter(|vma| !is_all_ours(&vma.range)));
         // Code or a file has the mark after the program's `mlockall` with `MCL_ONFAULT`.
-        if uncounted().next().is_none() || uncounted().any(|vma| !vma.private_anonymous) {
-            (self.are_possible, self.not_before) = (false, Some(start + start.elapsed() * REST));
-            return Vec::new();
+        let is_mlockall = found.iter().any(|vma| !vma.private_anonymous);
+        found.retain(|vma| {
+            !is_mlockall && (anywhere || ends.iter().any(|end| vma.range.contains(end)))
+        });
+        if found.is_empty() {
+            self.not_before = Some(start + start.elapsed() * REST);
+        } else {
+            // A mapping that is growing step by step may have moved on since the search.
+            self.may_have_moved = anywhere;
         }
-        marked.into_iter().map(|vma| vma.range).collect()
+        found.into_iter().map(|vma| vma.range).collect()
     }
 }

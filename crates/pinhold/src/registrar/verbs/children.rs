@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
@@ -13,7 +14,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use super::library::{self, RangeCall};
-use crate::sys::{page_size, page_span, version};
+use crate::sys::{page_size, page_span, version, vma};
 
 const UNKNOWN: u8 = 0;
 const MARKS: u8 = 1;
@@ -60,7 +61,9 @@ impl Unmarker {
             let pages = page_span(start.addr().get(), len);
             // Huge pages are marked whole, and the kernel refuses to cut one.
             let unmark = |size: &usize| {
-                let (start, end) = (pages.start / size * size, pages.end.next_multiple_of(*size));
+                let wide = pages.start / size * size..pages.end.next_multiple_of(*size);
+                let Range { start, end } =
+                    if wide == pages { wide } else { in_same_mappings(&wide, &pages) };
                 // SAFETY: the advice changes no contents.
                 let status = unsafe {
                     libc::madvise(
@@ -93,6 +96,13 @@ impl Unmarker {
         }
         HABIT.load(Relaxed) == MARKS
     }
+}
+
+/// The part of `wide` that lies in the mappings of `pages`. Marks beyond are somebody else's.
+fn in_same_mappings(wide: &Range<usize>, pages: &Range<usize>) -> Range<usize> {
+    let all = vma::within(wide).into_iter().flatten().map(|vma| vma.range);
+    let same = all.filter(|it| it.start < pages.end && pages.start < it.end);
+    same.fold(pages.clone(), |sum, it| sum.start.min(it.start)..sum.end.max(it.end))
 }
 
 // SeqCst: a registration counts itself and then looks for a fork, and a fork does the reverse.

@@ -1,11 +1,11 @@
 //! What a card means when it refuses a region.
 
 use std::io;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use crate::Access;
 use crate::registrar::failure::{explain, explain_as, zero_limit_as_no_room};
-use crate::sys::{page_span, vma};
+use crate::sys::{map, page_span, vma};
 
 /// Broadcom's `bnxt_re` answers `EIO` or `EFAULT` when its tables are full. Those count as a lack of
 /// room if the device `has_regions` to give up, and nothing is wrong with the memory.
@@ -34,16 +34,13 @@ fn can_be_pinned(start: NonNull<u8>, len: usize, access: Access) -> bool {
         (page_span(start.addr().get(), len), access.contains(Access::LOCAL_WRITE));
     let is_on_disk =
         || vma::within(&pages).is_none_or(|all| all.iter().any(|it| it.writes_to_disk));
-    let advice = if writes { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-    // SAFETY: the advice makes pages present, as pinning them would, and changes no contents.
-    let populate =
-        || unsafe { libc::madvise(ptr::without_provenance_mut(pages.start), pages.len(), advice) };
-    !(writes && is_on_disk()) && populate() == 0
+    !(writes && is_on_disk()) && map::populate(&pages, writes).is_ok()
 }
 
 #[cfg(test)]
 mod guest_tests {
     use std::ffi::{c_uint, c_void};
+    use std::ptr;
     use std::sync::atomic::AtomicI32;
     use std::sync::atomic::Ordering::Relaxed;
     use std::sync::{Arc, OnceLock};

@@ -8,6 +8,10 @@ use std::ffi::{CStr, c_char};
 /// The name of the hooks' [`Connect`].
 pub(crate) const CONNECT: &CStr = c"pinhold_hooks_connect_v1";
 
+/// The name of an `AtomicU64` that changes before each call that may move sealed memory to another
+/// address. Older hooks lack it.
+pub(crate) const REMAPS: &CStr = c"pinhold_hooks_remaps_v1";
+
 /// Makes the hooks call a listener from now on, and returns the way to ask for seals. If the hooks
 /// cannot be relied on, it returns null and sets the reason, which stays valid for good. Connecting
 /// one listener again changes nothing.

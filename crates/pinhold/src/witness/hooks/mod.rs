@@ -5,12 +5,13 @@ mod interface;
 use std::ffi::{CStr, c_char, c_void};
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::{mem, ptr};
 
 use super::{Seal, Tracker};
 use crate::sys::callback::say;
-use interface::{CONNECT, Connect, Sealed, Sealer};
+use crate::sys::remaps;
+use interface::{CONNECT, Connect, REMAPS, Sealed, Sealer};
 
 /// A range of the hooks' that has all of `wanted`, and a seal on it.
 pub(super) fn seal(wanted: &Range<usize>) -> Option<(Range<usize>, Seal)> {
@@ -66,6 +67,10 @@ fn connect() -> Option<Sealer> {
     // SAFETY: a symbol of that name has that type, in every release.
     let connect: Option<Connect> =
         unsafe { mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, CONNECT.as_ptr())) };
+    // SAFETY: as above, and the hooks are never unloaded.
+    let count =
+        unsafe { libc::dlsym(libc::RTLD_DEFAULT, REMAPS.as_ptr()).cast::<AtomicU64>().as_ref() };
+    count.into_iter().for_each(remaps::include);
     // The hooks call `listen` for good, which building the cache has allowed for.
     let connect = connect.filter(|_| Tracker::prepare());
     // SAFETY: it only clears this thread's last error, which the program must not take for its own.
