@@ -104,7 +104,7 @@ typedef struct pinhold_domain pinhold_domain;
 
 typedef struct pinhold_domain_options {
     size_t struct_size;
-    /* The most bytes that may be pinned. By default the memlock limit, up to half of memory. */
+    /* The most bytes to pin. By default 3/4 of the memlock limit, up to half of memory. */
     size_t budget;
     /* Instead: count against this domain's budget, and give up idle regions for each other. */
     const pinhold_domain *share_budget_with;
@@ -290,7 +290,7 @@ typedef struct pinhold_cache pinhold_cache;
 
 typedef struct pinhold_cache_options {
     size_t struct_size;
-    size_t max_regions; /* By default only the budget and the registrar set limits. */
+    size_t max_regions; /* By default, what the budget, the registrar and vm.max_map_count allow. */
     size_t max_bytes;
 } pinhold_cache_options;
 
@@ -306,7 +306,8 @@ PINHOLD_API void pinhold_cache_destroy(pinhold_cache *cache);
  * keeps its access after the release, until pinhold_cache_revoke succeeds. */
 PINHOLD_API pinhold_status pinhold_cache_get(pinhold_cache *cache, const void *start, size_t len,
     uint32_t access, pinhold_hold *hold);
-/* If it succeeds, no region of the domain lets a peer reach these bytes. */
+/* If it succeeds, no region of the domain lets a peer reach these bytes. A registrar that has a
+ * cache of its own may keep them registered all the same. */
 PINHOLD_API pinhold_status pinhold_cache_revoke(pinhold_cache *cache, const void *start,
     size_t len);
 /* Drops the entries that overlap these bytes, whose pages were replaced in a way that nothing

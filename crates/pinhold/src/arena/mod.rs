@@ -201,6 +201,9 @@ impl Arena {
 }
 
 /// The descriptor to pass to another process, for [`Arena::from_fd`]. It is closed on `exec`.
+///
+/// Do not write or truncate the file through it. That needs no `unsafe`, but changes the bytes
+/// under blocks and views.
 impl AsFd for Arena {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.member().segment.file.as_fd()

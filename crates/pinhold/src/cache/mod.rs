@@ -223,7 +223,8 @@ impl<R: Registrar> Cache<R> {
     }
 
     /// Drops the entries that give peers access to `range`. If it succeeds, no region that this
-    /// domain has registered lets a peer reach those bytes.
+    /// domain has registered lets a peer reach those bytes. A registrar that has a cache of its
+    /// own may keep them registered all the same.
     pub fn revoke(&self, range: Range<*const u8>) -> Result<()> {
         let range = self.remove(range, |access| access.is_remote())?;
         let device = &self.shared.domain.device;

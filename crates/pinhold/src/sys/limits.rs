@@ -37,7 +37,8 @@ pub(crate) fn memory() -> usize {
 
 /// A cgroup that limits this process's memory.
 pub(crate) struct MemoryCgroup {
-    /// Its `memory.max`, the `memory.high` above which it is throttled or, in cgroup v1, its `memory.limit_in_bytes`.
+    /// Its `memory.max`, the `memory.high` above which it is throttled or, in cgroup v1, its
+    /// `memory.limit_in_bytes`.
     pub(crate) limit_file: PathBuf,
     pub(crate) limit: usize,
 }

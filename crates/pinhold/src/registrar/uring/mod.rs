@@ -34,6 +34,8 @@ const MAX_REGION_LEN: usize = 1 << 30;
 /// Before Linux 6.4, ended regions count against the memlock limit for another second. A
 /// registration that meets the limit then waits for them, for up to two seconds.
 ///
+/// [`Uring::new`] keeps the ring open. For one that a runtime owns and closes, use [`Uring::weak`].
+///
 /// The ring of the `io-uring` crate is [`AsFd`] only with that crate's `io_safety` feature.
 ///
 /// ```no_run
