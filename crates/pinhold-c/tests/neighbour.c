@@ -1,5 +1,5 @@
-/* Two libraries and a program that is not position-independent, in one file. The program links the
- * outer library, the hooks, and then the inner library, which the outer one needs. */
+/* Three libraries and a program that is not position-independent, in one file. The program links
+ * the outer library, the hooks, and the inner library, which the outer needs. It opens the plugin. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -30,6 +30,12 @@ void ask_for_the_next(const char *name) {
 __attribute__((constructor)) static void get_ready(void) {
     is_ready = is_tracked();
 }
+#elif defined PLUGIN
+/* The hooks pass no call on to this one, so its callers go round them. */
+int posix_madvise(void *start, size_t len, int advice) {
+    int (*next)(void *, size_t, int) = dlsym(RTLD_NEXT, "posix_madvise");
+    return next(start, len, advice);
+}
 #elif defined OUTER
 /* Looking at the objects in front of the hooks must not start this early. */
 __attribute__((constructor)) static void come_after_the_inner_one(void) {
@@ -50,6 +56,13 @@ static void a_library_that_gets_a_way_round_the_hooks_ends_the_tracking(void) {
     }
 }
 
+static const char *plugin;
+
+static void so_does_a_wrapper_that_is_not_in_line(void) {
+    int (*advise)(void *, size_t, int) = dlsym(dlopen(plugin, RTLD_NOW), "posix_madvise");
+    CHECK(is_tracked() && advise(NULL, 0, POSIX_MADV_NORMAL) == 0 && !is_tracked());
+}
+
 static void a_lock_that_realloc_moves_is_found(void) {
     pinhold_domain *domain;
     pinhold_cache *cache;
@@ -66,14 +79,16 @@ static void a_lock_that_realloc_moves_is_found(void) {
     }
 }
 
-int main(void) {
+int main(int count, char **arguments) {
     static const struct test_case cases[] = {
         CASE(a_library_that_gets_a_way_round_the_hooks_ends_the_tracking),
+        CASE(so_does_a_wrapper_that_is_not_in_line),
         CASE(a_lock_that_realloc_moves_is_found),
     };
     /* This makes a stub that is named `munmap`. */
     int (*volatile stub)(void *, size_t) = munmap;
     stub(NULL, 0);
+    plugin = arguments[count - 1];
     return run_cases(cases, COUNT(cases));
 }
 #endif

@@ -91,8 +91,8 @@ unsafe extern "C" fn route(handle: Address, name: *const c_char, caller: *const 
     let asker = || unsafe { Object::at(caller) };
     if handle == libc::RTLD_NEXT
         && let Some(name) = RELEASING.into_iter().find(is_asked)
-        // One that has such a function itself asks where to pass on the calls that we pass to it.
-        && let Some(asker) = asker().filter(|it| !it.precedes_the_hooks() && it.symbol(name).is_none())
+        && let Some(asker) =
+            asker().filter(|it| !it.precedes_the_hooks() && !it.is_in_line_for(name))
     {
         give_up_for(asker.title(), name);
     }

@@ -73,9 +73,20 @@ impl Object {
 
     /// Whether it was loaded before the hooks, which must have come with the program.
     pub(crate) fn precedes_the_hooks(&self) -> bool {
+        self.precedes(Self::own())
+    }
+
+    /// Whether calls that we pass on reach its function of that name before the C library's.
+    pub(crate) fn is_in_line_for(&self, name: &CStr) -> bool {
+        // SAFETY: the text is in the C library, which stays.
+        let c_library = unsafe { Self::at(libc::gnu_get_libc_version().cast()) };
+        c_library.is_some_and(|it| self.precedes(it)) && self.symbol(name).is_some()
+    }
+
+    fn precedes(&self, other: &Self) -> bool {
         // SAFETY: objects that came with the program are never unloaded.
         let earlier = |object: &&Self| unsafe { object.previous.as_ref() };
-        iter::successors(Some(Self::own()), earlier).skip(1).any(|object| ptr::eq(object, self))
+        iter::successors(Some(other), earlier).skip(1).any(|object| ptr::eq(object, self))
     }
 
     /// Its path, which is empty for the program.
@@ -94,12 +105,10 @@ impl Object {
         // SAFETY: the section ends with the tag 0.
         let entries = (0..).map(|index| unsafe { self.dynamic.add(index).read() });
         let [_, value] = entries.take_while(|entry| entry[0] != 0).find(|entry| entry[0] == tag)?;
-        // The dynamic linker has added the base, unless the section is read-only.
-        Some(ptr::with_exposed_provenance(if value < self.base {
-            self.base + value
-        } else {
-            value
-        }))
+        // The dynamic linker has added the base, unless the section is read-only. gVisor's vDSO is
+        // linked at the top of the address space, so both may be negative.
+        let base = if (value as isize) < (self.base as isize) { self.base } else { 0 };
+        Some(ptr::with_exposed_provenance(base.wrapping_add(value)))
     }
 
     /// The indexes of the symbols that may have that name, from the object's hash table.
@@ -130,7 +139,7 @@ impl Object {
                 symbol.st_shndx != UNDEFINED && is_named(names.add(symbol.st_name as usize), name)
             })
         };
-        Some(ptr::with_exposed_provenance_mut(self.base + symbol?.st_value as usize))
+        Some(ptr::with_exposed_provenance_mut(self.base.wrapping_add(symbol?.st_value as usize)))
     }
 }
 

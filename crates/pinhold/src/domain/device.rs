@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::io;
 use std::mem::{self, ManuallyDrop};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -115,6 +115,8 @@ pub(crate) struct Device {
     pub(crate) limits: Limits,
     pub(crate) budget: Budget,
     pub(crate) name: String,
+    /// The registrar, in the wait-for graph.
+    number: usize,
     pub(crate) grants: Grants,
     pub(super) counts: Counts,
     registrar: ManuallyDrop<Box<dyn AnyRegistrar>>,
@@ -141,6 +143,7 @@ impl Device {
             made_in: Generation::current(),
             limits,
             budget: budget.unwrap_or_else(|| Budget::for_this_process(limits.counts_as_memlock())),
+            number: reentry::number_of(&name),
             name,
             grants: Grants::new(&limits),
             counts: Counts::default(),
@@ -225,7 +228,7 @@ impl Device {
     fn call<T>(&self, call: impl FnOnce(&dyn AnyRegistrar) -> io::Result<T>) -> io::Result<T> {
         let _hush = Hush::new();
         let guarded = || caught(|| call(&**self.registrar).map_err(in_own_words));
-        reentry::inside_registrar(self.budget.id(), ptr::from_ref(self).addr(), guarded)?
+        reentry::inside_registrar(self.budget.id(), self.number, guarded)?
     }
 
     /// What a region would cost against the budget.
@@ -398,9 +401,7 @@ impl Device {
             self.budget.queue().wake();
             return Err(DEFERRED);
         }
-        if pinned.charge.is_some()
-            && !reentry::may_deregister(self.budget.id(), Arc::as_ptr(&self).addr())
-        {
+        if pinned.charge.is_some() && !reentry::may_deregister(self.budget.id(), self.number) {
             // The registrar may hold a lock of its own, which its `deregister` would wait for.
             reentry::outside_registrars(Box::new(move || drop(self.deregister(pinned))));
             return Err(POSTPONED);

@@ -5,6 +5,7 @@
 //! registrar returns. A step that would close a cycle, on one thread or across several, is refused.
 
 use std::cell::{Cell, RefCell};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ptr;
 use std::sync::Mutex;
 
@@ -14,7 +15,7 @@ use crate::sys::sync::lock;
 /// One call to a registrar, on the stack of its thread.
 struct Frame {
     budget: usize,
-    device: usize,
+    registrar: usize,
     has_edges: Cell<bool>,
     /// What waits for this thread to leave all registrars.
     postponed: RefCell<Vec<Box<dyn FnOnce()>>>,
@@ -39,11 +40,16 @@ fn with_innermost<T>(work: impl FnOnce(&Frame) -> T) -> Option<T> {
     unsafe { INNERMOST.get().as_ref() }.map(work)
 }
 
-/// Runs `call`, which does not unwind, as a call to a registrar. Budgets and devices are known by
-/// their addresses.
-pub(super) fn inside_registrar<T>(budget: usize, device: usize, call: impl FnOnce() -> T) -> T {
+/// Registrars of one name may be clones that share a lock, so they count as one.
+pub(super) fn number_of(name: &str) -> usize {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(name) as usize
+}
+
+/// Runs `call`, which does not unwind, as a call to a registrar. A budget is known by its
+/// address, and a registrar by [`number_of`] its name.
+pub(super) fn inside_registrar<T>(budget: usize, registrar: usize, call: impl FnOnce() -> T) -> T {
     let frame =
-        Frame { budget, device, has_edges: Cell::new(false), postponed: RefCell::default() };
+        Frame { budget, registrar, has_edges: Cell::new(false), postponed: RefCell::default() };
     let outer = INNERMOST.replace(&raw const frame);
     let result = call();
     INNERMOST.set(outer);
@@ -66,11 +72,11 @@ pub(super) fn may_enter(budget: usize) -> bool {
     with_innermost(|frame| step(frame, frame.budget, budget)).unwrap_or(true)
 }
 
-/// Whether this thread may have that device deregister, which waits for no lock of the budget's.
+/// Whether this thread may have that registrar deregister, which waits for no lock of the budget's.
 /// So within one budget, only the registrars' own locks can form a cycle.
-pub(super) fn may_deregister(budget: usize, device: usize) -> bool {
+pub(super) fn may_deregister(budget: usize, registrar: usize) -> bool {
     let step = |frame: &Frame| match frame.budget == budget {
-        true => step(frame, frame.device, device),
+        true => step(frame, frame.registrar, registrar),
         false => step(frame, frame.budget, budget),
     };
     with_innermost(step).unwrap_or(true)

@@ -1,14 +1,15 @@
 //! Counting the calls that may have moved cached memory, and any lock on it, to another address.
 //!
-//! Relaxed: a call is counted before it is made or before it is reported, and the kernel's own
-//! locks order that before any look that finds the memory gone.
+//! Relaxed: a call is counted before it is made, which the kernel's own locks order before any
+//! look that finds the memory gone. One that is counted afterwards has a way to wait for that.
 
-use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::{mem, ptr};
 
 static OWN: AtomicU64 = AtomicU64::new(0);
 static OF_HOOKS: AtomicPtr<AtomicU64> = AtomicPtr::new(ptr::null_mut());
+static CATCH_UP: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 
 /// It neither allocates, locks nor waits.
 pub(crate) fn note() {
@@ -20,9 +21,22 @@ pub(crate) fn include(count: &'static AtomicU64) {
     OF_HOOKS.store(ptr::from_ref(count).cast_mut(), Relaxed);
 }
 
+/// For a thread that notes calls after they were made. `catch_up` waits for it.
+pub(crate) fn noted_late(catch_up: fn()) {
+    CATCH_UP.store(catch_up as *mut (), Relaxed);
+}
+
 /// It changes with each such call.
 pub(crate) fn count() -> u64 {
     // SAFETY: it is null, or what `include` was given.
     let of_hooks = unsafe { OF_HOOKS.load(Relaxed).as_ref() };
     OWN.load(Relaxed) + of_hooks.map_or(0, |count| count.load(Relaxed))
+}
+
+/// Whether there was such a call since [`count`] was `before`.
+pub(crate) fn any_since(before: u64) -> bool {
+    // SAFETY: it is null, or what `noted_late` was given.
+    let catch_up = unsafe { mem::transmute::<*mut (), Option<fn()>>(CATCH_UP.load(Relaxed)) };
+    catch_up.inspect(|catch_up| catch_up());
+    count() != before
 }

@@ -157,6 +157,7 @@ impl Monitor {
         TO_CLOSE.store(ptr::from_ref(monitor).cast_mut(), Release);
         // SAFETY: the handler only swaps an atomic and makes system calls, and may run twice.
         unsafe { libc::pthread_atfork(None, None, Some(close_in_child)) };
+        remaps::noted_late(|| _ = Self::running().map(Self::settle));
         Ok(monitor)
     }
 

@@ -2,10 +2,11 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::thread;
 
-use pinhold::{Arena, Cache, Domain, ErrorKind, Result};
+use pinhold::registrar::Mlock;
+use pinhold::{Arena, Cache, Domain, ErrorKind, Registrar, Result};
 use pinhold_testkit::{Call, Fake, assert_says};
 
 use crate::process::alone_with_alarm;
@@ -140,19 +141,20 @@ fn what_a_registrar_drops_is_deregistered_after_it_returns() {
     });
 }
 
+/// One of the same name may be its clone, and share its lock.
 #[test]
-fn a_registrar_ends_another_registrars_region_on_its_budget_at_once() {
-    alone_with_alarm(|| {
+fn a_registrar_ends_a_region_on_its_budget_at_once_only_if_that_is_of_another_kind() {
+    fn is_ended_at_once(other: impl Registrar) -> bool {
         let rig = Rig::new(MIB);
-        let inner =
-            Domain::builder(Fake::new()).shared_budget(rig.domain.budget()).build().unwrap();
-        let registered = inner.register(vec![0]).unwrap();
-        let outcome = in_next_registration(&rig, move || {
+        let inner = Domain::builder(other).shared_budget(rig.domain.budget()).build().unwrap();
+        let (registered, (tell, told)) = (inner.register(vec![0]).unwrap(), mpsc::channel());
+        in_next_registration(&rig, move || {
             drop(registered);
-            assert_eq!(inner.stats().regions(), 0);
+            tell.send(inner.stats().regions()).unwrap();
             Ok(())
         });
         drop(rig.domain.register(vec![0]).unwrap());
-        take_outcome(&outcome).unwrap();
-    });
+        told.recv() == Ok(0)
+    }
+    alone_with_alarm(|| assert!(is_ended_at_once(Mlock::new()) && !is_ended_at_once(Fake::new())));
 }

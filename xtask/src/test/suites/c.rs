@@ -125,10 +125,9 @@ fn good_guest(run: &mut Run, installed: &Installed) -> Result<()> {
     let inner = build("libinner.so", "pinhold", &["-DINNER", "-shared", "-fPIC"])?;
     let outer = build("libouter.so", "pinhold", &["-DOUTER", "-shared", "-fPIC", &inner])?;
     let flags = ["-fno-pie", "-no-pie", &outer, &installed.hooks(), &inner];
-    run.tests(
-        "neighbour.c",
-        &mut Command::new(build("neighbour", "pinhold pinhold-hooks", &flags)?),
-    );
+    let plugin = build("libplugin.so", "pinhold", &["-DPLUGIN", "-shared", "-fPIC"])?;
+    let program = build("neighbour", "pinhold pinhold-hooks", &flags)?;
+    run.tests("neighbour.c", Command::new(program).arg(plugin));
     if has_tools(run, &["valgrind"]) {
         let program = installed.compile("examples/first.c", "first", "pinhold", &[])?;
         let mut valgrind = Command::new("valgrind");

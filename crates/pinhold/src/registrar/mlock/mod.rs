@@ -148,7 +148,7 @@ impl Locks {
             }
             self.disown(&part);
         }
-        self.strays.may_have_moved |= may_be_lost && remaps::count() != remaps_before;
+        self.strays.may_have_moved |= may_be_lost && remaps::any_since(remaps_before);
         for _ in 0..4 {
             let Self { regions, programs, strays } = self;
             let ours = regions.covered() - programs.covered();
