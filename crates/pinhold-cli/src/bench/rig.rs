@@ -4,7 +4,7 @@ use std::io;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use pinhold::registrar::{Mlock, Uring, Verbs};
-use pinhold::{Budget, Domain, Registrar};
+use pinhold::{Domain, Registrar};
 use pinhold_loopback::{Loopback, PipeLoopback, RingLoopback, VerbsLoopback};
 
 use super::pass::Workload;
@@ -46,7 +46,7 @@ impl<R: Registrar> Rig<R> {
 /// Each thread has a ring and a domain of its own, as is usual with io_uring. In a shared domain
 /// every registration would be made once for each ring, which is unfair to `register-each`.
 pub(super) fn io_uring(threads: usize) -> Result<Rig<Uring>> {
-    let (mut rig, budget) = (Rig { devices: vec![], domains: vec![] }, Budget::default().limit());
+    let (mut rig, budget) = (Rig { devices: vec![], domains: vec![] }, super::sizes::budget());
     for _ in 0..threads {
         let device = RingLoopback::new().map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES) => anyhow!(

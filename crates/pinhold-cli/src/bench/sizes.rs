@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use pinhold::{Budget, ByteSize};
 
 use super::options::{Choice, Options};
+use crate::doctor::memory::memlock_limit;
 use crate::output::counted;
 
 const DEFAULTS: [usize; 7] = [1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20];
@@ -24,7 +25,7 @@ pub(super) fn choose(
     choice: Choice,
     notes: &mut Vec<String>,
 ) -> Result<Vec<usize>> {
-    let (threads, budget) = (usize::from(options.threads), Budget::default().limit());
+    let (threads, budget) = (usize::from(options.threads), budget());
     let by_default = options.sizes.is_empty();
     let obstacle = |size: usize| {
         let most = if by_default { MOST_BY_DEFAULT } else { MOST };
@@ -61,4 +62,13 @@ pub(super) fn choose(
         sizes.truncate(at);
     }
     Ok(sizes)
+}
+
+/// The default budget leaves a program a quarter of its memlock limit. This one has no other use
+/// for that.
+pub(super) fn budget() -> usize {
+    let default = Budget::default().limit();
+    let is_followed = |limit: &usize| (limit / 4 * 3..*limit).contains(&default);
+    // A setting overrides this budget as it does every other.
+    Budget::new(memlock_limit().filter(is_followed).unwrap_or(default)).limit()
 }

@@ -15,13 +15,18 @@ use super::Finding;
 /// Below this, a memlock limit or a folder for arenas is likely to be a default that nobody chose.
 const ROOMY: usize = 256 << 20;
 
-pub(super) fn memlock() -> Finding {
-    const FIX: &str = "Raise it: ulimit -l unlimited; memlock in /etc/security/limits.conf; \
-                       LimitMEMLOCK=infinity in systemd; --ulimit memlock=-1 in Docker.";
+/// `None` if there is no limit.
+pub(crate) fn memlock_limit() -> Option<usize> {
     let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limits` is valid for writing. The call cannot fail with these arguments.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limits) };
-    let limit = (limits.rlim_cur != libc::RLIM_INFINITY).then_some(limits.rlim_cur as usize);
+    (limits.rlim_cur != libc::RLIM_INFINITY).then_some(limits.rlim_cur as usize)
+}
+
+pub(super) fn memlock() -> Finding {
+    const FIX: &str = "Raise it: ulimit -l unlimited; memlock in /etc/security/limits.conf; \
+                       LimitMEMLOCK=infinity in systemd; --ulimit memlock=-1 in Docker.";
+    let limit = memlock_limit();
     let budget = Budget::default().limit();
     let default = format!("the default budget is {}", ByteSize::new(budget));
     let finding = match limit.map(ByteSize::new) {

@@ -2,7 +2,7 @@
 
 mod devices;
 mod kernel;
-mod memory;
+pub(crate) mod memory;
 mod neighbours;
 mod settings;
 

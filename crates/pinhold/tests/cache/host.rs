@@ -12,14 +12,14 @@ fn mappings() -> usize {
     fs::read_to_string("/proc/self/maps").unwrap().lines().count()
 }
 
-/// Maps pages that do not merge until a quarter of the limit is in use, and returns the limit.
-fn use_a_quarter_of_the_mappings() -> usize {
+/// Maps pages that do not merge until a quarter of the limit is in use, and gives it with them.
+fn use_a_quarter_of_the_mappings() -> (usize, Pages) {
     let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim().parse().unwrap();
-    let pages = Box::leak(Box::new(Pages::untracked(limit / 4)));
+    let pages = Pages::untracked(limit / 4);
     for number in (0..limit / 4).step_by(2) {
         set_rights(pages.page(number).as_ptr().addr(), libc::PROT_READ).unwrap();
     }
-    limit
+    (limit, pages)
 }
 
 fn set_rights(address: usize, rights: libc::c_int) -> io::Result<()> {
@@ -32,7 +32,7 @@ fn set_rights(address: usize, rights: libc::c_int) -> io::Result<()> {
 #[test]
 fn default_caches_together_leave_half_of_the_mappings() {
     alone(|| {
-        let limit = use_a_quarter_of_the_mappings();
+        let (limit, _quarter) = use_a_quarter_of_the_mappings();
         let (pages, caches) = (Pages::tracked(limit), [fake_cache(), fake_cache(), fake_cache()]);
         for (fake, _) in &caches {
             fake.on_call(|call| match call {
@@ -62,11 +62,13 @@ fn watching_leaves_half_of_the_mappings() {
         if !can_watch() {
             return;
         }
-        let (limit, (_, cache)) = (use_a_quarter_of_the_mappings(), fake_cache());
+        let ((limit, _quarter), (_, cache)) = (use_a_quarter_of_the_mappings(), fake_cache());
+        let mut kept = Vec::new();
         for _ in 0..limit / 3 {
-            let pages = Box::leak(Box::new(Pages::untracked(1)));
+            let mut pages = Pages::untracked(1);
             pages[0] = 1;
-            key_id(&cache, pages);
+            key_id(&cache, &pages);
+            kept.push(pages);
         }
         assert!(mappings() < limit / 2, "{}", mappings());
         assert!(cache.stats().advice().unwrap().contains("vm.max_map_count"));

@@ -257,7 +257,9 @@ fn after_ibv_fork_init_a_child_still_has_all_memory() {
         let verbs = open_verbs();
         let memory = Memory::new(1);
         let _behind_our_back = memory.pin(&verbs, 0..1);
-        assert!(!is_inherited(memory.at(0).as_ptr()));
+        if is_inherited(memory.at(0).as_ptr()) {
+            return pinhold_testkit::skip("this libibverbs ignores a needless ibv_fork_init");
+        }
         children_get_all_memory(&verbs, verbs.clone());
         children_get_all_memory(&verbs, Wrapped(verbs.clone()));
 

@@ -17,6 +17,7 @@ const LEFT_OUT: &[LeftOut] = &[
         &["layouts_match_the_header", "the_constructor_of_a_library"],
         "the guest has no C compiler",
     ),
+    LeftOut::Cannot(&["after_ibv_fork_init"], "this libibverbs ignores a needless ibv_fork_init"),
     LeftOut::Cannot(
         &["guest::huge_pages_are_real", "guest::huge_pages_are_used"],
         "their sizes are for huge pages of 2 MiB",
