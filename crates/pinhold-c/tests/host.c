@@ -68,9 +68,11 @@ static void start_them_with_a_policy(int policy) {
     }
     start_threads();
     EVENTUALLY(our_threads(ids) == 2);
+    /* They keep off a real-time starter's CPU. */
+    if (policy == SCHED_FIFO) CPU_XOR(&all, &all, &one);
     for (int i = 0; i < 2; i++) {
         CHECK(sched_getaffinity(ids[i], sizeof found, &found) == 0);
-        CHECK(CPU_EQUAL(&found, &all) || CPU_COUNT(&all) == 1);
+        CHECK(CPU_EQUAL(&found, &all) || CPU_COUNT(&all) == 0);
         CHECK(sched_getscheduler(ids[i]) == SCHED_OTHER);
         CHECK(getpriority(PRIO_PROCESS, ids[i]) == nice);
         CHECK(!is_bound || strstr(about(ids[i], "numa_maps", ""), " default"));

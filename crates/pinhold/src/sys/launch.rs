@@ -2,7 +2,7 @@
 //! to start them, which may be a real-time poller with a CPU of its own.
 
 use std::sync::OnceLock;
-use std::{mem, ptr};
+use std::{array, mem, ptr};
 
 /// Room for the most CPUs that Linux can be built for.
 type Cpus = [u64; 8192 / 64];
@@ -59,12 +59,15 @@ impl Launch {
         // SAFETY: the call takes only a number.
         let policy = unsafe { libc::sched_getscheduler(0) } & !libc::SCHED_RESET_ON_FORK;
         let starters = cpus_of(0);
-        let has_others =
-            self.cpus.iter().zip(starters).any(|(cpus, starters)| cpus & !starters != 0);
-        // Behind a real-time starter on all its CPUs, the thread would never run.
-        let is_shut_out = matches!(policy, libc::SCHED_FIFO | libc::SCHED_RR) && !has_others;
         let (all, must_reset) = ([u64::MAX; _], policy > libc::SCHED_OTHER);
-        let cpus = Some(if is_shut_out { &all } else { &self.cpus }).filter(|&it| *it != starters);
+        // A thread that wakes behind a real-time one waits tens of milliseconds to be moved.
+        let others: Cpus = array::from_fn(|word| self.cpus[word] & !starters[word]);
+        let cpus = match policy {
+            libc::SCHED_FIFO | libc::SCHED_RR if others == [0; _] => &all,
+            libc::SCHED_FIFO | libc::SCHED_RR => &others,
+            _ => &self.cpus,
+        };
+        let cpus = Some(cpus).filter(|&it| *it != starters);
         let mut status = 0;
         // A cpuset may have taken the first CPUs away, and a user may not be allowed a policy.
         let tries =
