@@ -234,6 +234,8 @@ fn children_get_all_memory<R: Registrar<Key = VerbsKey>>(verbs: &Verbs, registra
     let mut device = pinhold_loopback::VerbsLoopback::new(verbs).unwrap();
     assert_eq!(device.read(source.as_ptr(), 4000, source.key()).unwrap(), [2; 4000]);
     assert_eq!(cache.stats().misses(), 1);
+    // It registers heap pages without a domain, so children lack those while it lives.
+    drop(device);
 
     // Nor does a fork come between a registration and its undoing.
     let (busy, done) = (vec![4u8; 1 << 20], AtomicBool::new(false));
