@@ -30,7 +30,10 @@ impl<R: Registrar> Rig<R> {
     ) -> Result<Self> {
         let devices = (0..threads).map(|_| Ok(Box::new(device(&registrar).map_err(explain)?) as _));
         let devices = devices.collect::<Result<_>>()?;
-        Ok(Self { devices, domains: vec![Domain::builder(registrar).build()?] })
+        Ok(Self {
+            devices,
+            domains: vec![Domain::builder(registrar).budget(super::sizes::budget()).build()?],
+        })
     }
 
     /// Registers a few bytes, and checks that the device sees them.
