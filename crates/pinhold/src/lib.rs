@@ -32,6 +32,10 @@ mod testkit;
 
 mod sys;
 
+mod runtime;
+
+mod memory;
+
 mod settings;
 
 pub mod registrar;
@@ -44,6 +48,9 @@ mod cache;
 mod pool;
 
 pub mod arena;
+
+#[cfg(all(test, not(loom)))]
+mod thread_limit_tests;
 
 pub use arena::{Arena, Block, Handle, View};
 pub use cache::{Cache, CacheBuilder, CacheStats, Owned, OwnedBytes, Sink, Source};

@@ -7,7 +7,7 @@ use std::{env, fmt};
 
 use log::{LevelFilter, Log, Metadata, Record};
 
-use crate::sys::fork::PerProcess;
+use crate::runtime::fork::PerProcess;
 use crate::sys::page_size;
 use crate::{ByteSize, Error, HugePages, Result};
 

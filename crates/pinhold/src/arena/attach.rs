@@ -8,10 +8,10 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use super::Arena;
-use crate::domain::{Core, Held, Need, Order, Request, Scan, Share, Tenant};
-use crate::sys::callback::Hush;
+use crate::domain::{DomainCore, Need, Order, PinRequest, RawHold, Scan, Share, Tenant};
+use crate::runtime::callback::Hush;
+use crate::runtime::timed::TimedLock;
 use crate::sys::sync::lock;
-use crate::sys::timed::TimedLock;
 use crate::sys::{page_size, page_span};
 use crate::{Access, ByteSize, Domain, Error, ErrorKind, Hold, Registrar, Result};
 
@@ -41,7 +41,7 @@ unsafe impl<R: Registrar> Sync for DeviceBytes<R> {}
 /// The regions of one attachment. The arena is cut into windows of equal length, and a region is
 /// the windows that some bytes touch or, where that is refused, only their pages.
 struct Windows {
-    domain: Arc<Core>,
+    domain: Arc<DomainCore>,
     access: Access,
     window: usize,
     /// Held while registering, so that threads share a region. As a tenant, it never takes it.
@@ -167,14 +167,14 @@ impl Windows {
         start..offsets.end.next_multiple_of(self.window).min(self.arena.size())
     }
 
-    fn find(&self, offsets: &Range<usize>) -> Option<Held> {
+    fn find(&self, offsets: &Range<usize>) -> Option<RawHold> {
         // A cache's entry may be of memory that was here before the arena.
-        let serves = |held: &Held| held.access() == self.access && held.cached().is_none();
+        let serves = |held: &RawHold| held.access() == self.access && held.cached().is_none();
         self.domain.find(&self.addresses(offsets), serves)
     }
 
     #[cold]
-    fn miss(&self, offsets: &Range<usize>) -> Result<Held> {
+    fn miss(&self, offsets: &Range<usize>) -> Result<RawHold> {
         let (device, _hush) = (&self.domain.device, Hush::new());
         device.check_caller()?;
         let one_at_a_time = self.registering.take(device.budget.patience());
@@ -194,10 +194,11 @@ impl Windows {
         self.register(if is_too_long { offsets.clone() } else { pages })
     }
 
-    fn register(&self, offsets: Range<usize>) -> Result<Held> {
+    fn register(&self, offsets: Range<usize>) -> Result<RawHold> {
         let (domain, start) = (&self.domain, self.address(offsets.start));
         // SAFETY: `arena` keeps the range mapped, and whoever attached it allowed this access.
-        let request = unsafe { Request::new(&domain.account, start, offsets.len(), self.access) };
+        let request =
+            unsafe { PinRequest::new(&domain.account, start, offsets.len(), self.access) };
         let share = Share::new(&domain.device, domain.device.pin(request)?, 0);
         // A waiter says that it needs room, and then takes this lock to ask for some. So either it
         // finds this region, or the region is not kept, and ends with its hold.

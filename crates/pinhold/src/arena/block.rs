@@ -11,8 +11,8 @@ use super::heap::Spot;
 use super::process::{Local, Member};
 use super::shared::{Client, damaged};
 use super::{Handle, View};
-use crate::sys::callback::say;
-use crate::sys::shm::now_ms;
+use crate::runtime::callback::say;
+use crate::sys::clock::now_ms;
 use crate::{Error, ErrorKind, Rejected, Result};
 
 /// Bytes in an arena that only this value may use. Dropping it frees them.

@@ -11,8 +11,9 @@ use super::file::{self, Attendance, Draft, Name, Origin, Placement, failed};
 use super::format::geometry::{self, Geometry, flag};
 use super::process::Opening;
 use super::shared::segment::Segment;
-use crate::sys::callback::Hush;
-use crate::sys::{map, numa, page_size, shm};
+use crate::memory::placement;
+use crate::runtime::callback::Hush;
+use crate::sys::{page_size, shm};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// Sub-pools start on a multiple of this, so that one file suits every usual page size.
@@ -281,7 +282,7 @@ impl ArenaBuilder {
     fn build(&self, name: Option<&Name>) -> Result<Arena> {
         let placement = self.placement()?;
         let draft = Draft::new(name, self.mode, self.huge_pages)?;
-        let transparent = self.huge_pages.then(|| map::huge_pages().size);
+        let transparent = self.huge_pages.then(|| placement::huge_pages().size);
         let geometry =
             self.geometry(placement.nodes.len(), draft.huge_page_size().or(transparent))?;
         let file = draft.build(geometry, &placement)?;
@@ -298,11 +299,13 @@ impl ArenaBuilder {
     fn placement(&self) -> Result<Placement> {
         let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
         let allowed = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:"));
-        let mut usable = numa::nodes().to_vec();
-        if let Some(allowed) = allowed.map(numa::parse_list).filter(|nodes| !nodes.is_empty()) {
+        let mut usable = placement::nodes().to_vec();
+        if let Some(allowed) = allowed.map(placement::parse_list).filter(|nodes| !nodes.is_empty())
+        {
             usable = allowed;
         }
-        let ordinary = Vec::from_iter(usable.iter().copied().filter(|&node| numa::has_cpus(node)));
+        let ordinary =
+            Vec::from_iter(usable.iter().copied().filter(|&node| placement::has_cpus(node)));
         let default = if ordinary.is_empty() { &usable } else { &ordinary };
         let mut nodes = self.nodes.as_ref().unwrap_or(default).clone();
         nodes.sort_unstable();

@@ -8,7 +8,7 @@ use super::keys::{Entry, Insertion, MAX_KEY_LEN, Writer, check_key};
 use super::room::Home;
 use super::shared::lock::Patience;
 use super::{Arena, Block, View};
-use crate::sys::callback::say;
+use crate::runtime::callback::say;
 use crate::{Error, Rejected, Result};
 
 /// Up to this length a value's block is made with room for its key. Beyond it, that room could

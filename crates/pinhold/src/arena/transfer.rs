@@ -10,7 +10,7 @@ use super::room::Home;
 use super::shared::damaged;
 use super::shared::lock::Patience;
 use super::{Arena, Block, Handle, View};
-use crate::sys::shm::now_ms;
+use crate::sys::clock::now_ms;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// A block to allocate, with more to say than its length. [`Arena::request`] starts one.

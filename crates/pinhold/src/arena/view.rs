@@ -13,7 +13,7 @@ use super::shared::Client;
 use super::shared::holds::FROZEN;
 use super::shared::lock::{Patience, unless_busy};
 use crate::Result;
-use crate::sys::callback::say;
+use crate::runtime::callback::say;
 
 /// The bytes of a value or of a frozen block, with no copy. They do not change while it lives,
 /// whatever becomes of the key, and that holds in a forked child too.

@@ -13,9 +13,9 @@ use super::flight::Flight;
 use super::shared::Shared;
 use crate::Result;
 use crate::domain::{Cached, Scan, Share};
-use crate::sys::callback::Hush;
+use crate::runtime::callback::Hush;
+use crate::runtime::timed;
 use crate::sys::sync::lock;
-use crate::sys::timed;
 use crate::witness::{Log, Lost, Monitor, Tracker, Witness};
 
 /// After a search through all entries, one request goes uncached for each this many. So a cache

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::entries::Locked;
 use super::plan::{Miss, overlap, pages, within};
 use super::shared::Shared;
-use crate::sys::map_count::{self, Step};
+use crate::memory::map_count::{self, Step};
 use crate::{Access, Result};
 
 /// A cache may have this many entries however scarce mappings are.

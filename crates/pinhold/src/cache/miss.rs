@@ -10,9 +10,9 @@ use super::flight::Landing;
 use super::plan::{Miss, makes_needless, pages};
 use super::reaper;
 use super::shared::Shared;
-use crate::domain::{Held, Pinned, Request, Share, checked_range};
-use crate::sys::callback::{Hush, say};
-use crate::sys::fork::PerProcess;
+use crate::domain::{PinRequest, Pinned, RawHold, Share, checked_range};
+use crate::runtime::callback::{Hush, say};
+use crate::runtime::fork::PerProcess;
 use crate::sys::map::Mapping;
 use crate::sys::page_size;
 use crate::witness::{Probe, Witness};
@@ -41,7 +41,7 @@ impl Shared {
         start: *const u8,
         len: usize,
         access: Access,
-    ) -> Result<Held> {
+    ) -> Result<RawHold> {
         let device = &self.domain.device;
         device.check_process()?;
         let (start, len) = if len == 0 { (page_for_empty_slices()?, 1) } else { (start, len) };
@@ -70,7 +70,7 @@ impl Shared {
     }
 
     /// `None` means that another thread has registered what may serve, so look again.
-    fn miss(&self, miss: &Miss, misses: u64, probe: &mut Probe) -> Result<Option<Held>> {
+    fn miss(&self, miss: &Miss, misses: u64, probe: &mut Probe) -> Result<Option<RawHold>> {
         let (device, _hush) = (&self.domain.device, Hush::new());
         let (witness, bounds) = match self.witness(miss, probe) {
             Ok(found) => found,
@@ -129,7 +129,7 @@ impl Shared {
     }
 
     /// A registration for this use only, of exactly what was asked.
-    fn uncached(&self, miss: &Miss) -> Result<Held> {
+    fn uncached(&self, miss: &Miss) -> Result<RawHold> {
         Ok(Share::new(&self.domain.device, self.pin(miss, &miss.asked)?, 0).into())
     }
 
@@ -137,11 +137,11 @@ impl Shared {
         self.domain.device.pin(self.request(miss, range))
     }
 
-    fn request(&self, miss: &Miss, range: &Range<usize>) -> Request<'_> {
+    fn request(&self, miss: &Miss, range: &Range<usize>) -> PinRequest<'_> {
         let start = NonNull::new(miss.start.with_addr(range.start).cast_mut());
         let start = start.expect("the first page was refused");
         // SAFETY: `get_slow`'s caller vouches for what was asked. The rest shares its pages or its
         // tracked block, so it is mapped too, and no peer gets access to it.
-        unsafe { Request::new(&self.domain.account, start, range.len(), miss.access) }
+        unsafe { PinRequest::new(&self.domain.account, start, range.len(), miss.access) }
     }
 }

@@ -24,9 +24,10 @@ use reaper::Enrolment;
 use shared::{Shared, Shortcut};
 pub use stats::CacheStats;
 
-use crate::domain::{Held, Order, checked_range};
+use crate::domain::{Order, RawHold, checked_range};
 use crate::registrar::Typed;
-use crate::sys::{background, page_size};
+use crate::runtime::background;
+use crate::sys::page_size;
 use crate::{Access, ByteSize, Domain, Error, ErrorKind, Hold, Registrar, Rejected, Result};
 
 /// Registrations of the caller's own memory, which all threads share. Clones are the same cache.
@@ -181,7 +182,7 @@ impl<R: Registrar> Cache<R> {
     }
 
     #[inline(always)]
-    fn hit(&self, range: &Range<usize>, access: Access) -> shared::Attempt<Held> {
+    fn hit(&self, range: &Range<usize>, access: Access) -> shared::Attempt<RawHold> {
         // SAFETY: it came from `self.shared`.
         unsafe { self.shortcut.hit(range, access) }
     }

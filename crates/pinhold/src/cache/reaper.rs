@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::shared::Shared;
-use crate::sys::callback::{Hush, say};
-use crate::sys::fork::PerProcess;
+use crate::runtime::callback::{Hush, say};
+use crate::runtime::fork::PerProcess;
+use crate::runtime::timed::TimedLock;
+use crate::runtime::{background, last_thread};
 use crate::sys::sync::lock;
-use crate::sys::timed::TimedLock;
-use crate::sys::{background, last_thread};
 use crate::witness::ENDINGS;
 
 /// The rest between sweeps, in which frees pile up into one batch and make no system call.

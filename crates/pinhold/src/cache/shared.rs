@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex};
 
 use super::entries::{Entries, Exit};
-use crate::domain::{self, Held, Need, Region, Scan, Slot, Slots, Tenant};
+use crate::domain::{self, Need, RawHold, Region, Scan, Slot, Slots, Tenant};
+use crate::memory::per_thread::{Current, RowView, ThreadTable};
 use crate::sys::sync::Padded;
-use crate::sys::thread::{self, Current, ThreadTable};
 use crate::witness::{Monitor, Probe, Tracker, Witness};
 use crate::{Access, Error, Result};
 
@@ -40,9 +40,14 @@ impl Local {
     }
 
     #[inline(always)]
-    fn hit(&self, region: &'static Region, range: &Range<usize>, access: Access) -> Attempt<Held> {
+    fn hit(
+        &self,
+        region: &'static Region,
+        range: &Range<usize>,
+        access: Access,
+    ) -> Attempt<RawHold> {
         let slot = Some(self.slot.get()).filter(|slot| slot.target().is_null()).ok_or(None)?;
-        let held = Held::hit(region, slot, range, access)?;
+        let held = RawHold::hit(region, slot, range, access)?;
         // The highest bit tells a cache's number from a domain's, so neither kind needs a branch.
         let scope = held.scope();
         let witness = (scope >> 63) as usize;
@@ -56,7 +61,7 @@ impl Local {
 
 /// The two tables that a hit starts from. Each handle has a copy, which spares it a load for each.
 pub(super) struct Shortcut {
-    locals: thread::TableView<Local>,
+    locals: RowView<Local>,
     table: domain::TableView,
 }
 
@@ -67,7 +72,7 @@ impl Shortcut {
     ///
     /// The [`Shared`] that it came from lives.
     #[inline(always)]
-    pub(super) unsafe fn hit(&self, range: &Range<usize>, access: Access) -> Attempt<Held> {
+    pub(super) unsafe fn hit(&self, range: &Range<usize>, access: Access) -> Attempt<RawHold> {
         // SAFETY: that keeps both tables, and the records.
         let (local, region) = unsafe {
             (self.locals.get(Current::get()).ok_or(None)?.as_ref(), self.table.only(range))
@@ -97,7 +102,7 @@ pub(super) struct Counts {
 #[repr(C, align(128))] // The fields that hits read come first, away from the `Arc`'s counts.
 pub(super) struct Shared {
     locals: ThreadTable<Local>,
-    pub(super) domain: Arc<domain::Core>,
+    pub(super) domain: Arc<domain::DomainCore>,
     pub(super) id: u64,
     pub(super) max_regions: usize,
     pub(super) max_bytes: usize,
@@ -111,7 +116,7 @@ pub(super) struct Shared {
 
 impl Shared {
     pub(super) fn new(
-        domain: &Arc<domain::Core>,
+        domain: &Arc<domain::DomainCore>,
         max_regions: usize,
         max_bytes: usize,
     ) -> Result<Self> {
@@ -169,7 +174,7 @@ impl Shared {
         start: *const u8,
         len: usize,
         access: Access,
-    ) -> Result<Held> {
+    ) -> Result<RawHold> {
         let hit = || {
             let (local, range) = (self.local()?, start.addr()..start.addr().checked_add(len)?);
             local.slot.set(local.slots.free()?);
@@ -185,8 +190,8 @@ impl Shared {
         range: &Range<usize>,
         access: Access,
         probe: &mut Probe,
-    ) -> Option<Held> {
-        let witness = |held: &Held| match held.cached().map(|cached| &cached.witness) {
+    ) -> Option<RawHold> {
+        let witness = |held: &RawHold| match held.cached().map(|cached| &cached.witness) {
             None => OWNED,
             Some(Witness::Tracked(_)) => TRACKED,
             Some(Witness::Watched(_)) => WATCHED,

@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::queue::Queue;
-use crate::sys::callback::Hush;
-use crate::sys::fork::{Generation, PerProcess};
+use crate::memory::limits;
+use crate::runtime::callback::Hush;
+use crate::runtime::fork::{Generation, PerProcess};
+use crate::runtime::timed::TimedLock;
+use crate::sys::page_size;
 use crate::sys::sync::lock;
-use crate::sys::timed::TimedLock;
-use crate::sys::{limits, page_size};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 pub(super) const RAISE_MEMLOCK: &str =

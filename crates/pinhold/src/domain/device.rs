@@ -11,14 +11,15 @@ use std::sync::{Arc, Mutex};
 use super::budget::{Account, Budget, Charge, Need, RAISE_MEMLOCK, Tenant};
 use super::erased::{AnyKey, AnyRegistrar};
 use super::grants::Grants;
-use super::queue::Ticket;
+use super::queue::Arrival;
 use super::reentry;
+use crate::memory::limits;
 use crate::registrar::{LeftRegistered, Limits, Unmarker, in_own_words};
-use crate::sys::callback::{Hush, caught, say, when_unlocked};
-use crate::sys::fork::Generation;
+use crate::runtime::callback::{Hush, caught, say, when_unlocked};
+use crate::runtime::fork::Generation;
 use crate::sys::map::Mapping;
 use crate::sys::sync::lock;
-use crate::sys::{limits, page_size, page_span};
+use crate::sys::{page_size, page_span};
 use crate::{Access, ByteSize, Error, ErrorKind, Registrar, Result};
 
 /// How often a request tries again while others keep taking the room that it makes.
@@ -52,7 +53,7 @@ impl Pinned {
 }
 
 /// What to register.
-pub(crate) struct Request<'a> {
+pub(crate) struct PinRequest<'a> {
     account: &'a Arc<Account>,
     start: NonNull<u8>,
     len: usize,
@@ -60,7 +61,7 @@ pub(crate) struct Request<'a> {
     mapping: Option<Mapping>,
 }
 
-impl<'a> Request<'a> {
+impl<'a> PinRequest<'a> {
     /// The caller's memory.
     ///
     /// # Safety
@@ -215,7 +216,7 @@ impl Device {
 
     /// Whether a waiting request needs this domain's regions to end.
     pub(crate) fn is_room_awaited(&self) -> bool {
-        self.budget.queue().has_earlier_hungry(self.id, Ticket::LAST, |_| true)
+        self.budget.queue().has_earlier_hungry(self.id, Arrival::LAST, |_| true)
     }
 
     /// As [`Budget::room_to_keep`], for regions that later requests may share. If the registrar
@@ -272,8 +273,8 @@ impl Device {
         Err(Error::new(ErrorKind::Busy, message))
     }
 
-    fn attempt(&self, request: &mut Request<'_>) -> Result<Pinned, Failure> {
-        let Request { account, start, len, access, .. } = *request;
+    fn attempt(&self, request: &mut PinRequest<'_>) -> Result<Pinned, Failure> {
+        let PinRequest { account, start, len, access, .. } = *request;
         self.check_thread().and_then(|()| self.check_len(len)).map_err(Failure::Final)?;
         self.run_deferred();
         let cost = self.cost(start.addr().get(), len).map_err(Failure::Final)?;
@@ -287,7 +288,7 @@ impl Device {
         });
         let charge =
             charge.ok_or(failure).inspect_err(|_| self.grants.remove(start, len, access))?;
-        // SAFETY: `Request`'s constructors hold the caller to this contract.
+        // SAFETY: `PinRequest`'s constructors hold the caller to this contract.
         let register = || self.call(|registrar| unsafe { registrar.register(start, len, access) });
         let _hush = Hush::new();
         match self.unmarker.map_or_else(register, |it| it.around(start, len, register)) {
@@ -313,13 +314,13 @@ impl Device {
     }
 
     /// Registers if there is room as things stand.
-    pub(crate) fn try_pin(&self, mut request: Request<'_>) -> Result<Pinned> {
+    pub(crate) fn try_pin(&self, mut request: PinRequest<'_>) -> Result<Pinned> {
         self.attempt(&mut request).map_err(|failure| self.explain(request.len, failure))
     }
 
     /// Registers, and gives up idle regions for as long as that may help. The caller holds no lock
     /// that a tenant takes.
-    pub(crate) fn pin(&self, mut request: Request<'_>) -> Result<Pinned> {
+    pub(crate) fn pin(&self, mut request: PinRequest<'_>) -> Result<Pinned> {
         let (account, len) = (request.account, request.len);
         let mut round = 0;
         loop {

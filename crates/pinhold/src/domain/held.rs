@@ -9,12 +9,13 @@ use super::device::{Device, Pinned};
 use super::region::{Body, Cached, Region};
 use super::slots::{self, Scan, Slots};
 use super::state::{self, LIVE, RECENT, SEEN, SLOW, Slot, State};
-use crate::sys::{barrier, out_of_line};
+use crate::runtime::barrier;
+use crate::sys::out_of_line;
 use crate::witness::{Probe, Witness};
 use crate::{Access, Error, ErrorKind, Result};
 
 /// Keeps a region by a count in it.
-pub(crate) struct Share(Held);
+pub(crate) struct Share(RawHold);
 
 impl Share {
     /// Makes a region of `pinned`. It is not in the table, and allows no other holds yet.
@@ -34,11 +35,11 @@ impl Share {
     }
 
     fn of(body: Body, scope: u64) -> Self {
-        Self(Held { region: Region::begin(body, scope), slot: None })
+        Self(RawHold { region: Region::begin(body, scope), slot: None })
     }
 
     pub(crate) fn try_new(region: &'static Region) -> Option<Self> {
-        region.state.try_share().then(|| Self(Held { region, slot: None }))
+        region.state.try_share().then(|| Self(RawHold { region, slot: None }))
     }
 
     /// Whether nothing seems to keep it but the `own` shares that the caller has.
@@ -46,7 +47,7 @@ impl Share {
         self.state.shares() == own && !scan.saw(&self.state)
     }
 
-    /// Lets go of regions that [`super::Core::unlist`] took out of the table, with one barrier for
+    /// Lets go of regions that [`super::DomainCore::unlist`] took out of the table, with one barrier for
     /// all of them. Each ends now, or with its last hold. It calls the registrar, so no lock may
     /// be held. The error is the first reason why one has not been deregistered.
     pub(crate) fn retire(shares: Vec<Self>) -> Result<()> {
@@ -82,31 +83,31 @@ const STILL_HELD: Error = Error::fixed(&(
 impl Clone for Share {
     fn clone(&self) -> Self {
         self.state.share_again();
-        Self(Held { region: self.region(), slot: None })
+        Self(RawHold { region: self.region(), slot: None })
     }
 }
 
 impl Deref for Share {
-    type Target = Held;
+    type Target = RawHold;
 
-    fn deref(&self) -> &Held {
+    fn deref(&self) -> &RawHold {
         &self.0
     }
 }
 
-impl From<Share> for Held {
+impl From<Share> for RawHold {
     fn from(share: Share) -> Self {
         share.0
     }
 }
 
 /// Keeps a region, by a slot or by a count.
-pub(crate) struct Held {
+pub(crate) struct RawHold {
     region: &'static Region,
     slot: Option<&'static Slot>,
 }
 
-impl Held {
+impl RawHold {
     /// Keeps `region` if it is live, and marks it as recently used. `slots` are the caller's.
     pub(crate) fn new(region: &'static Region, slots: Option<&'static Slots>) -> Option<Self> {
         let Some(slot) = slots.and_then(Slots::free) else {
@@ -140,7 +141,7 @@ impl Held {
     }
 
     /// Whether it may be given out for `access` to `range`, which it covers. This is the whole
-    /// rule, of which [`Held::hit`] checks the common case.
+    /// rule, of which [`RawHold::hit`] checks the common case.
     pub(crate) fn serves(&self, range: &Range<usize>, access: Access, probe: &mut Probe) -> bool {
         let own = self.access();
         let Some(cached) = self.cached() else {
@@ -191,7 +192,7 @@ impl Held {
     }
 }
 
-impl Deref for Held {
+impl Deref for RawHold {
     type Target = Region;
 
     #[inline(always)]
@@ -200,7 +201,7 @@ impl Deref for Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for RawHold {
     #[inline(always)]
     fn drop(&mut self) {
         match self.slot {

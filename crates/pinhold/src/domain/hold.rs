@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use super::Held;
+use super::RawHold;
 use crate::registrar::Typed;
 use crate::{Access, Registrar};
 
@@ -12,7 +12,7 @@ use crate::{Access, Registrar};
 ///
 /// It does not keep the caller's memory allocated, nor a pool buffer from being used again.
 pub struct Hold<R: Registrar> {
-    pub(super) held: Held,
+    pub(super) held: RawHold,
     _registrar: Typed<R>,
 }
 
@@ -21,7 +21,7 @@ impl<R: Registrar> Hold<R> {
     ///
     /// The region belongs to a domain whose registrar is an `R`.
     #[inline(always)]
-    pub(crate) unsafe fn new(held: Held) -> Self {
+    pub(crate) unsafe fn new(held: RawHold) -> Self {
         Self { held, _registrar: PhantomData }
     }
 

@@ -9,7 +9,7 @@ use loom::sync::atomic::Ordering::{Acquire, Release};
 use loom::thread;
 
 use super::state::{LIVE, RECENT, SEEN, Slot, State};
-use crate::sys::barrier;
+use crate::runtime::barrier;
 
 struct Model {
     state: State,

@@ -25,10 +25,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use budget::Budget;
 pub(crate) use budget::{Account, Need, Order, Tenant};
-pub(crate) use device::{Device, Pinned, Request};
-pub(crate) use held::{Held, Share};
+pub(crate) use device::{Device, PinRequest, Pinned};
+pub(crate) use held::{RawHold, Share};
 pub use hold::Hold;
-pub(crate) use queue::{Hunger, LaneId, Ticket};
+pub(crate) use queue::{Arrival, Hunger, WaitListId};
 pub(crate) use region::{Cached, Region};
 pub use registration::{Registered, Registration};
 pub(crate) use slots::{Scan, Slots};
@@ -54,7 +54,7 @@ const FORKED: Error = Error::fixed(&(
 /// The registrar is dropped when the domain and all its regions have ended. In a forked child, an
 /// inherited domain refuses every request and deregisters nothing.
 pub struct Domain<R: Registrar> {
-    pub(crate) core: Arc<Core>,
+    pub(crate) core: Arc<DomainCore>,
     _registrar: Typed<R>,
 }
 
@@ -96,7 +96,7 @@ impl<R: Registrar> DomainBuilder<R> {
             device.budget.add_tenant(Order::First, Arc::downgrade(&device) as _);
         }
         let account = Account::new(&device.budget);
-        let core = Core { table, id: device.id, device, account, explicit_regions: 0.into() };
+        let core = DomainCore { table, id: device.id, device, account, explicit_regions: 0.into() };
         Ok(Domain { core: Arc::new(core), _registrar: PhantomData })
     }
 }
@@ -200,7 +200,7 @@ snapshot! {
 
 /// A domain without its registrar's type.
 #[repr(align(128))] // Hits read it, so it must not share a line with the `Arc`'s counts.
-pub(crate) struct Core {
+pub(crate) struct DomainCore {
     pub(crate) table: Table,
     pub(crate) id: u64,
     pub(crate) device: Arc<Device>,
@@ -209,7 +209,7 @@ pub(crate) struct Core {
     explicit_regions: AtomicUsize,
 }
 
-impl Core {
+impl DomainCore {
     /// Puts a new region in the table. Its owner must retire it, or it stays for good.
     pub(crate) fn list(&self, share: &Share) {
         let mut table = self.table.lock();
@@ -224,7 +224,7 @@ impl Core {
         table.remove(share.region());
     }
 
-    /// [`Core::unlist`], then [`Share::retire`].
+    /// [`DomainCore::unlist`], then [`Share::retire`].
     pub(crate) fn retire(&self, shares: Vec<Share>) -> Result<()> {
         shares.iter().for_each(|share| self.unlist(share));
         Share::retire(shares)
@@ -235,11 +235,11 @@ impl Core {
     pub(crate) fn find(
         &self,
         range: &Range<usize>,
-        mut accept: impl FnMut(&Held) -> bool,
-    ) -> Option<Held> {
+        mut accept: impl FnMut(&RawHold) -> bool,
+    ) -> Option<RawHold> {
         let slots = Slots::of_this_thread();
         let mut check = |region| {
-            let held = Held::new(region, slots)?;
+            let held = RawHold::new(region, slots)?;
             (held.domain() == self.id && held.covers(range) && accept(&held)).then_some(held)
         };
         self.table.covering(range).find_map(&mut check).or_else(|| {
@@ -250,7 +250,7 @@ impl Core {
     }
 }
 
-impl Drop for Core {
+impl Drop for DomainCore {
     fn drop(&mut self) {
         if self.device.made_in.is_current() {
             self.device.run_deferred();

@@ -12,17 +12,17 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use crate::sys::callback::when_unlocked;
+use crate::runtime::callback::when_unlocked;
 use crate::sys::sync::lock;
 
 /// A pool, and a size class in it.
-pub(crate) type LaneId = (usize, usize);
+pub(crate) type WaitListId = (usize, usize);
 
 /// A place in the order of arrival.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket(u64);
+pub(crate) struct Arrival(u64);
 
-impl Ticket {
+impl Arrival {
     /// For a request that does not wait, and so comes after all that do.
     pub(crate) const LAST: Self = Self(u64::MAX);
 }
@@ -41,19 +41,19 @@ pub(crate) enum Hunger {
 #[derive(Default)]
 struct Lane {
     /// A waker is the caller's code, so none is cloned, woken or dropped under the lock.
-    waiters: BTreeMap<Ticket, Arc<Waker>>,
+    waiters: BTreeMap<Arrival, Arc<Waker>>,
     hunger: Hunger,
 }
 
 impl Lane {
-    fn is_before(&self, ticket: Ticket) -> bool {
+    fn is_before(&self, ticket: Arrival) -> bool {
         self.waiters.first_key_value().is_some_and(|(&first, _)| first < ticket)
     }
 }
 
 #[derive(Default)]
 struct Lanes {
-    lanes: HashMap<LaneId, Lane>,
+    lanes: HashMap<WaitListId, Lane>,
     next_ticket: u64,
 }
 
@@ -78,17 +78,17 @@ impl Queue {
     }
 
     /// Joins the lane, or with a ticket, keeps that place and only changes the waker.
-    pub(crate) fn wait(&self, lane: LaneId, ticket: Option<Ticket>, waker: &Waker) -> Ticket {
+    pub(crate) fn wait(&self, lane: WaitListId, ticket: Option<Arrival>, waker: &Waker) -> Arrival {
         let waker = Arc::new(waker.clone());
         let (ticket, _old) = self.change(|all| {
             all.next_ticket += 1;
-            let ticket = ticket.unwrap_or(Ticket(all.next_ticket));
+            let ticket = ticket.unwrap_or(Arrival(all.next_ticket));
             (ticket, all.lanes.entry(lane).or_default().waiters.insert(ticket, waker))
         });
         ticket
     }
 
-    pub(crate) fn leave(&self, lane: LaneId, ticket: Ticket) {
+    pub(crate) fn leave(&self, lane: WaitListId, ticket: Arrival) {
         let old = self.change(|all| all.lanes.get_mut(&lane)?.waiters.remove(&ticket));
         when_unlocked(USE_WAKER, || drop(old));
         self.wake();
@@ -105,14 +105,14 @@ impl Queue {
     }
 
     /// Says what the lane needs. Returns whether that is news.
-    pub(crate) fn set_hunger(&self, lane: LaneId, hunger: Hunger) -> bool {
+    pub(crate) fn set_hunger(&self, lane: WaitListId, hunger: Hunger) -> bool {
         self.change(|all| {
             let lane = all.lanes.get_mut(&lane);
             lane.is_some_and(|lane| std::mem::replace(&mut lane.hunger, hunger) != hunger)
         })
     }
 
-    pub(crate) fn has_earlier_in(&self, lane: LaneId, ticket: Ticket) -> bool {
+    pub(crate) fn has_earlier_in(&self, lane: WaitListId, ticket: Arrival) -> bool {
         self.occupied.load(SeqCst)
             && lock(&self.lanes).lanes.get(&lane).is_some_and(|lane| lane.is_before(ticket))
     }
@@ -122,10 +122,10 @@ impl Queue {
     pub(crate) fn has_earlier_hungry(
         &self,
         domain: u64,
-        ticket: Ticket,
+        ticket: Arrival,
         pools: impl Fn(usize) -> bool,
     ) -> bool {
-        let counts = |(id, lane): (&LaneId, &Lane)| {
+        let counts = |(id, lane): (&WaitListId, &Lane)| {
             [Hunger::Budget, Hunger::Domain(domain)].contains(&lane.hunger)
                 && pools(id.0)
                 && lane.is_before(ticket)

@@ -9,7 +9,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ptr;
 use std::sync::Mutex;
 
-use crate::sys::fork::PerProcess;
+use crate::runtime::fork::PerProcess;
 use crate::sys::sync::lock;
 
 /// One call to a registrar, on the stack of its thread.

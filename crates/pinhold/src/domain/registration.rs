@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, mem};
 
-use super::device::{Pinned, Request};
+use super::device::{PinRequest, Pinned};
 use super::{Domain, Hold, Share, checked_range};
 use crate::sys::page_size;
 use crate::{Access, Error, Registrar, Rejected, Result};
@@ -68,7 +68,7 @@ impl<R: Registrar> Domain<R> {
             let piece =
                 if len - done <= most { len - done } else { most / page * page - address % page };
             // SAFETY: the piece is part of the caller's range, which is mapped and allows `access`.
-            let request = unsafe { Request::new(&core.account, start.add(done), piece, access) };
+            let request = unsafe { PinRequest::new(&core.account, start.add(done), piece, access) };
             registration.push(core.device.pin(request)?);
             done += piece;
         }

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::state::{Slot, State};
-use crate::sys::barrier;
-use crate::sys::fork::PerProcess;
-use crate::sys::thread::{Current, ThreadTable};
+use crate::memory::per_thread::{Current, ThreadTable};
+use crate::runtime::barrier;
+use crate::runtime::fork::PerProcess;
 
 /// A thread's holds beyond this many are counted in their regions instead.
 const SLOTS: usize = 1024;

@@ -12,7 +12,7 @@
 use std::ptr;
 
 use crate::Access;
-use crate::sys::barrier;
+use crate::runtime::barrier;
 use crate::sys::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sys::sync::atomic::{AtomicPtr, AtomicU64};
 

@@ -17,8 +17,8 @@ use super::stack::Record;
 use super::stock::{Bin, Lease, Stock};
 use crate::Result;
 use crate::domain::Share;
-use crate::sys::barrier;
-use crate::sys::callback::{Hush, say};
+use crate::runtime::barrier;
+use crate::runtime::callback::{Hush, say};
 use crate::sys::map::Mapping;
 use crate::sys::sync::lock;
 

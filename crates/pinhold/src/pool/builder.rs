@@ -8,8 +8,8 @@ use super::Pool;
 use super::classes::{self, MAX_CLASSES};
 use super::stock::Stock;
 use crate::domain::Order;
-use crate::sys::numa;
-use crate::sys::thread::Current;
+use crate::memory::per_thread::Current;
+use crate::memory::placement;
 use crate::{Access, ByteSize, Domain, Error, Registrar, Result};
 
 /// When slabs use huge pages. They never do if less than 16 of them can be pinned.
@@ -229,8 +229,8 @@ impl<R: Registrar> PoolBuilder<R> {
         self.settings.wipe_on_fork = set.wipe_on_fork.unwrap_or(self.settings.wipe_on_fork);
         let device = &self.domain.core.device;
         device.check_caller()?;
-        if let Some(node) = self.settings.node.filter(|node| !numa::nodes().contains(node)) {
-            let nodes = numa::nodes();
+        if let Some(node) = self.settings.node.filter(|node| !placement::nodes().contains(node)) {
+            let nodes = placement::nodes();
             let message = format!("there is no NUMA node {node}. Choose one of {nodes:?}.");
             return Err(Error::invalid(message));
         }

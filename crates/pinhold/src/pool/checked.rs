@@ -6,7 +6,7 @@ use std::slice;
 use super::books::{Locked, Slab};
 use super::entry::Entry;
 use super::stock::Stock;
-use crate::sys::callback::say;
+use crate::runtime::callback::say;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 const POISON: u8 = 0xDB;

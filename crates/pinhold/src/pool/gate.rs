@@ -3,7 +3,7 @@
 //! The owner says that it is inside, then looks whether the gate is open. Whoever closes the gate
 //! runs the heavy barrier, then waits until the owner is not inside. One of them must see the other.
 
-use crate::sys::barrier;
+use crate::runtime::barrier;
 use crate::sys::sync::atomic::AtomicU32;
 use crate::sys::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::yield_now;

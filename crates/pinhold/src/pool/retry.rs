@@ -6,9 +6,9 @@ use std::sync::Mutex;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::sys::background;
-use crate::sys::callback::{say, when_unlocked};
-use crate::sys::fork::PerProcess;
+use crate::runtime::background;
+use crate::runtime::callback::{say, when_unlocked};
+use crate::runtime::fork::PerProcess;
 use crate::sys::sync::lock;
 
 /// How often such a request tries again.

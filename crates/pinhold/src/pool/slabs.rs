@@ -8,12 +8,15 @@ use super::books::Slab;
 use super::builder::{HugePages, Settings};
 use super::entry::{Entry, MAX_OFFSET};
 use super::stock::{Bin, Lease, Stock};
-use crate::domain::{Device, Held, Request, Share};
-use crate::sys::callback::say;
-use crate::sys::map::{Mapping, huge_pages};
+use crate::domain::{Device, PinRequest, RawHold, Share};
+use crate::memory::limits;
+use crate::memory::per_thread::Current;
+use crate::memory::placement;
+use crate::memory::placement::huge_pages;
+use crate::runtime::callback::say;
+use crate::sys::map::Mapping;
 use crate::sys::numa::{self, Policy};
-use crate::sys::thread::Current;
-use crate::sys::{limits, page_size};
+use crate::sys::page_size;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// A class's first slab. Each later one doubles the class.
@@ -199,7 +202,7 @@ impl Stock {
         {
             say!(Warn, "a fork will copy a slab of {}: {error}", ByteSize(plan.len));
         }
-        let request = Request::owning(&self.account, mapping, self.settings.access);
+        let request = PinRequest::owning(&self.account, mapping, self.settings.access);
         let pinned = match effort {
             Effort::Gentle => device.try_pin(request)?,
             Effort::Reclaim => device.pin(request)?,
@@ -227,7 +230,7 @@ impl Stock {
     }
 
     /// The buffer that starts at `address`, which is inside `slab`, if one of this pool's does.
-    pub(super) fn buffer_at(&self, slab: &Held, address: usize) -> Option<Lease> {
+    pub(super) fn buffer_at(&self, slab: &RawHold, address: usize) -> Option<Lease> {
         let bin = &self.bins[self.bin_index(slab.tag())?];
         let buffers = match bin.size {
             0 => 1,
@@ -242,9 +245,9 @@ impl Stock {
     fn map(&self, Plan { len, huge, .. }: Plan) -> Result<(Mapping, Placement)> {
         let policy = match self.settings.node {
             Some(node) => Some(Policy::Bind(node)),
-            None if numa::nodes().len() == 1 => None,
+            None if placement::nodes().len() == 1 => None,
             // A thread's own node may be full or have no memory, and that is no reason to fail.
-            None => Some(Policy::Prefer(numa::nodes()[Current::get().node_rank()])),
+            None => Some(Policy::Prefer(placement::nodes()[Current::get().node_rank()])),
         };
         let place = |mapping: Mapping, huge| {
             let placed = policy.map_or(Ok(()), |policy| numa::place(mapping.start(), len, policy));

@@ -13,10 +13,10 @@ use super::gate::{Gate, Pass};
 use super::slabs::Slabs;
 use super::stack::{Record, Stack};
 use crate::domain::{self, Account, Device};
-use crate::sys::numa;
+use crate::memory::per_thread::{Current, NodeTable, TaggedView};
+use crate::memory::placement;
+use crate::runtime::timed::TimedLock;
 use crate::sys::sync::Padded;
-use crate::sys::thread::{Current, NodeTable, TaggedView};
-use crate::sys::timed::TimedLock;
 use crate::{Error, Result};
 
 /// The buffers of one size class on one NUMA node.
@@ -76,7 +76,7 @@ pub(super) struct Stock {
     pub(super) classes: Box<[Class]>,
     pub(super) settings: Settings,
     pub(super) slabs: Slabs,
-    pub(super) domain: Arc<domain::Core>,
+    pub(super) domain: Arc<domain::DomainCore>,
     pub(super) account: Arc<Account>,
     pub(super) books: Padded<Mutex<Books>>,
 }
@@ -84,11 +84,11 @@ pub(super) struct Stock {
 impl Stock {
     /// `classes` are sizes, rounded and in order, with their limits.
     pub(super) fn new(
-        domain: &Arc<domain::Core>,
+        domain: &Arc<domain::DomainCore>,
         settings: Settings,
         classes: &[(usize, usize)],
     ) -> Result<Arc<Self>> {
-        let nodes = if settings.node.is_some() { 1 } else { numa::nodes().len() };
+        let nodes = if settings.node.is_some() { 1 } else { placement::nodes().len() };
         let records = NodeTable::new(nodes > 1).map_err(|e| Error::no_memory("a pool", &e))?;
         let slabs = Slabs::new(&domain.device, &settings);
         let sizes: Vec<_> = classes.iter().map(|&(size, _)| size).collect();

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::books::Locked;
 use super::slabs::Effort;
 use super::stock::{Lease, Stock};
-use crate::domain::{Need, Ticket};
-use crate::sys::callback::Hush;
-use crate::sys::thread::Current;
+use crate::domain::{Arrival, Need};
+use crate::memory::per_thread::Current;
+use crate::runtime::callback::Hush;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// Why there is no buffer, and what a waiter would wait for.
@@ -86,7 +86,7 @@ impl Stock {
     #[cold]
     #[inline(never)]
     pub(super) fn get_slow(&self, len: usize) -> Result<Lease> {
-        self.supply(len, Ticket::LAST).map_err(|refusal| self.fail(len, refusal.error))
+        self.supply(len, Arrival::LAST).map_err(|refusal| self.fail(len, refusal.error))
     }
 
     #[cold]
@@ -94,8 +94,8 @@ impl Stock {
     pub(super) fn try_get_slow(&self, len: usize) -> Result<Lease> {
         self.device().check_process()?;
         let class = self.class_of(len);
-        let found = match self.take(class, Ticket::LAST, Reach::Near) {
-            Ok(None) if self.seems_free(class) => self.take(class, Ticket::LAST, Reach::Far),
+        let found = match self.take(class, Arrival::LAST, Reach::Near) {
+            Ok(None) if self.seems_free(class) => self.take(class, Arrival::LAST, Reach::Far),
             found => found,
         };
         match found {
@@ -111,7 +111,7 @@ impl Stock {
     }
 
     /// One try at getting a buffer, for the request that has `ticket`.
-    pub(super) fn supply(&self, len: usize, ticket: Ticket) -> Result<Lease, Refusal> {
+    pub(super) fn supply(&self, len: usize, ticket: Arrival) -> Result<Lease, Refusal> {
         self.device().check_caller()?;
         self.device().run_deferred();
         let class = self.class_of(len);
@@ -133,7 +133,7 @@ impl Stock {
         }
     }
 
-    fn search(&self, class: usize, len: usize, ticket: Ticket) -> Result<Lease, Refusal> {
+    fn search(&self, class: usize, len: usize, ticket: Arrival) -> Result<Lease, Refusal> {
         if let Some(lease) = self.take(class, ticket, Reach::Near)? {
             return Ok(lease);
         }
@@ -160,7 +160,7 @@ impl Stock {
         result.or_else(|refusal| self.take(class, ticket, Reach::Everywhere)?.ok_or(refusal))
     }
 
-    fn oversize(&self, len: usize, ticket: Ticket) -> Result<Lease, Refusal> {
+    fn oversize(&self, len: usize, ticket: Arrival) -> Result<Lease, Refusal> {
         let class = self.classes.len() - 1;
         let why = if len > isize::MAX as usize / 2 {
             "no address space is that large. Check the length.".into()
@@ -176,7 +176,7 @@ impl Stock {
         Err(Error::invalid(format!("cannot get a buffer of {}: {why}", ByteSize(len))).into())
     }
 
-    fn take(&self, class: usize, ticket: Ticket, reach: Reach) -> Result<Option<Lease>, Refusal> {
+    fn take(&self, class: usize, ticket: Arrival, reach: Reach) -> Result<Option<Lease>, Refusal> {
         if reach == Reach::Near
             && let Ok(found) = self.take_unlocked(class)
         {
@@ -228,7 +228,7 @@ impl Stock {
     }
 
     /// A buffer from a new slab, or from the one that another thread has just added.
-    fn add(&self, class: usize, ticket: Ticket, effort: Effort) -> Result<Lease, Refusal> {
+    fn add(&self, class: usize, ticket: Arrival, effort: Effort) -> Result<Lease, Refusal> {
         let state = &self.classes[class];
         let _hush = Hush::new();
         let growing = state.growing.take(self.device().budget.patience());
@@ -258,7 +258,7 @@ impl Stock {
         &self,
         class: usize,
         least: usize,
-        ticket: Ticket,
+        ticket: Arrival,
         make: impl FnOnce(usize) -> Result<Lease>,
     ) -> Result<Lease, Refusal> {
         let (budget, account) = (&self.device().budget, &self.account);

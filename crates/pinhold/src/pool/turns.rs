@@ -3,7 +3,7 @@
 use std::ptr;
 
 use super::stock::Stock;
-use crate::domain::{LaneId, Need, Tenant, Ticket};
+use crate::domain::{Arrival, Need, Tenant, WaitListId};
 
 impl Stock {
     /// What names this pool in the budget's queue.
@@ -11,12 +11,12 @@ impl Stock {
         ptr::from_ref(self).addr()
     }
 
-    pub(super) fn lane(&self, class: usize) -> LaneId {
+    pub(super) fn lane(&self, class: usize) -> WaitListId {
         (self.id(), class)
     }
 
     /// Whether a free buffer of the class must be left for, or to drain for, an earlier waiter.
-    pub(super) fn must_stand_back(&self, class: usize, ticket: Ticket) -> bool {
+    pub(super) fn must_stand_back(&self, class: usize, ticket: Arrival) -> bool {
         let queue = self.device().budget.queue();
         let within_reserve = || {
             let reserve = self.account.reserve();
@@ -31,12 +31,12 @@ impl Stock {
     }
 
     /// Whether an earlier waiter needs room that this pool could give.
-    fn is_behind_any(&self, ticket: Ticket) -> bool {
+    fn is_behind_any(&self, ticket: Arrival) -> bool {
         self.device().budget.queue().has_earlier_hungry(self.domain.id, ticket, |_| true)
     }
 
     /// Whether an earlier waiter of this pool needs room. The reserve is no way past that one.
-    fn is_behind_its_own(&self, ticket: Ticket) -> bool {
+    fn is_behind_its_own(&self, ticket: Arrival) -> bool {
         let queue = self.device().budget.queue();
         queue.has_earlier_hungry(self.domain.id, ticket, |pool| pool == self.id())
     }
@@ -54,7 +54,7 @@ impl Stock {
     }
 
     /// The most that a request which needs `cost` may register, or `None` if it must stand back.
-    pub(super) fn allowance(&self, cost: usize, ticket: Ticket) -> Option<usize> {
+    pub(super) fn allowance(&self, cost: usize, ticket: Arrival) -> Option<usize> {
         if !self.is_behind_any(ticket) {
             return Some(self.account.ceiling());
         }

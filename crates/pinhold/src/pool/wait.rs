@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::retry;
 use super::stock::{Lease, Stock};
 use super::supply::{Refusal, Remedy};
-use crate::domain::{Hunger, Ticket};
+use crate::domain::{Arrival, Hunger};
 use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result};
 pub(super) struct Waiter<'a> {
     stock: &'a Stock,
     len: usize,
-    ticket: Option<Ticket>,
+    ticket: Option<Arrival>,
     /// Why it is waiting.
     reason: Option<Error>,
     /// Whether the registrar refused its last try, so that room may come with no wake-up.
@@ -30,7 +30,7 @@ impl<'a> Waiter<'a> {
     /// One try. `Pending` comes with what to wait for.
     fn attempt(&mut self) -> (Poll<Result<Lease>>, Remedy) {
         let failures = self.stock.device().failures();
-        let outcome = self.stock.supply(self.len, self.ticket.unwrap_or(Ticket::LAST));
+        let outcome = self.stock.supply(self.len, self.ticket.unwrap_or(Arrival::LAST));
         self.must_retry = self.stock.device().failures() != failures;
         match outcome {
             Ok(lease) => (Poll::Ready(Ok(lease)), Remedy::None),

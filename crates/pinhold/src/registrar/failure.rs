@@ -3,7 +3,7 @@
 use std::{error, fmt, io};
 
 use super::LeftRegistered;
-use crate::sys::fork::Generation;
+use crate::runtime::fork::Generation;
 
 /// Adds words to an error, which keeps its kind and becomes the new error's source.
 pub(super) fn explain(cause: io::Error, why: &str) -> io::Error {
@@ -45,7 +45,7 @@ impl error::Error for Explained {
 
 /// `mlock` and verbs answer `EPERM` to a memlock limit of 0, and `ENOMEM` to any other.
 pub(super) fn zero_limit_as_no_room(error: io::Error) -> io::Error {
-    if error.raw_os_error() == Some(libc::EPERM) && crate::sys::limits::memlock() == Some(0) {
+    if error.raw_os_error() == Some(libc::EPERM) && crate::memory::limits::memlock() == Some(0) {
         return io::Error::from_raw_os_error(libc::ENOMEM);
     }
     error

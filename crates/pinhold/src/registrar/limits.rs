@@ -1,6 +1,6 @@
 //! What a registrar can take.
 
-use crate::sys::thread;
+use crate::runtime::thread;
 
 /// What a registrar can take. The default has no limit but the process's memlock limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

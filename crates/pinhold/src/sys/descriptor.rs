@@ -6,7 +6,13 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::{io, mem};
 
 use super::check;
-use super::shm::past_streams;
+
+/// Moves a file off the numbers of the standard streams. A daemon that has closed those may still
+/// print to them, or open them anew.
+pub(crate) fn past_streams(file: File) -> io::Result<File> {
+    // A clone gets a number from 3 up.
+    if file.as_raw_fd() > libc::STDERR_FILENO { Ok(file) } else { file.try_clone() }
+}
 
 pub(crate) struct Kept {
     fd: OwnedFd,

@@ -1,10 +1,9 @@
 //! Memory mappings.
 
+use std::io;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::{fs, io};
 
-use super::fork::PerProcess;
 use super::{check, page_size};
 
 /// Makes anybody's pages present, as pinning them would. It needs Linux 5.14.
@@ -107,27 +106,4 @@ impl Drop for Mapping {
             unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
         }
     }
-}
-
-/// The huge pages of this machine.
-pub(crate) struct HugePageInfo {
-    /// The size that one entry of a middle page table maps: 2 MiB with 4 KiB pages.
-    pub(crate) size: usize,
-    /// Whether the kernel gives transparent huge pages to those who ask.
-    pub(crate) transparent: bool,
-}
-
-impl Default for HugePageInfo {
-    fn default() -> Self {
-        let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
-        Self {
-            size: page_size() * (page_size() / size_of::<u64>()),
-            transparent: setting.is_ok_and(|setting| !setting.contains("[never]")),
-        }
-    }
-}
-
-pub(crate) fn huge_pages() -> &'static HugePageInfo {
-    static INFO: PerProcess<HugePageInfo> = PerProcess::new();
-    INFO.get()
 }

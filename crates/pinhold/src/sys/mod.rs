@@ -1,22 +1,12 @@
-//! What the kernel and the C library offer, behind small safe interfaces.
+//! What the kernel and the C library offer, behind small safe interfaces and with no policy.
 
-pub(crate) mod background;
-pub(crate) mod barrier;
-pub(crate) mod callback;
+pub(crate) mod clock;
 pub(crate) mod descriptor;
-pub(crate) mod fork;
-pub(crate) mod last_thread;
-mod launch;
-pub(crate) mod limits;
 pub(crate) mod map;
-pub(crate) mod map_count;
 pub(crate) mod numa;
-pub(crate) mod remaps;
-mod sanitizer;
+pub(crate) mod sanitizer;
 pub(crate) mod shm;
 pub(crate) mod sync;
-pub(crate) mod thread;
-pub(crate) mod timed;
 pub(crate) mod uffd;
 pub(crate) mod version;
 pub(crate) mod vma;

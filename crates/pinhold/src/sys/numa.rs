@@ -1,74 +1,9 @@
-//! NUMA nodes, and placing pages on them.
+//! Placing pages on NUMA nodes.
 
+use std::io;
 use std::ptr::NonNull;
-use std::{fs, io};
 
 use super::check;
-use super::fork::PerProcess;
-
-struct Topology {
-    nodes: Vec<u32>,
-    with_cpus: Vec<u32>,
-    /// For each CPU, where its node stands in `nodes`.
-    rank_of_cpu: Vec<usize>,
-}
-
-impl Default for Topology {
-    fn default() -> Self {
-        let read = |name: &str| {
-            let text = fs::read_to_string(format!("/sys/devices/system/node/{name}"));
-            parse_list(&text.unwrap_or_default())
-        };
-        let mut nodes = read("online");
-        if nodes.is_empty() {
-            nodes.push(0);
-        }
-        let (mut with_cpus, mut rank_of_cpu) = (Vec::new(), Vec::new());
-        for (rank, node) in nodes.iter().enumerate() {
-            let cpus = read(&format!("node{node}/cpulist"));
-            with_cpus.extend(cpus.first().map(|_| node));
-            for cpu in cpus {
-                rank_of_cpu.resize(rank_of_cpu.len().max(cpu as usize + 1), 0);
-                rank_of_cpu[cpu as usize] = rank;
-            }
-        }
-        Self { nodes, with_cpus, rank_of_cpu }
-    }
-}
-
-/// It is read once, even across forks, because tables are sized by it.
-static TOPOLOGY: PerProcess<Topology> = PerProcess::new();
-
-/// Reads the kernel's list format, such as `0-3,8`.
-pub(crate) fn parse_list(text: &str) -> Vec<u32> {
-    let range = |item: &str| {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
-    };
-    text.trim().split(',').filter_map(range).flatten().collect()
-}
-
-/// The nodes that are online, in order; node 0 alone where the kernel does not say.
-pub(crate) fn nodes() -> &'static [u32] {
-    &TOPOLOGY.get_or_inherit().nodes
-}
-
-/// Whether a node has a CPU. One without is a GPU's memory, or a CXL device's.
-pub(crate) fn has_cpus(node: u32) -> bool {
-    TOPOLOGY.get_or_inherit().with_cpus.contains(&node)
-}
-
-/// Where the calling thread's node stands in [`nodes`]. It makes no system call on x86-64, nor
-/// anywhere with glibc 2.35 or later.
-pub(crate) fn current_rank() -> usize {
-    let topology = TOPOLOGY.get_or_inherit();
-    if topology.nodes.len() == 1 {
-        return 0;
-    }
-    // SAFETY: `sched_getcpu` has no preconditions.
-    let cpu = unsafe { libc::sched_getcpu() };
-    topology.rank_of_cpu.get(cpu as usize).copied().unwrap_or(0)
-}
 
 /// Where pages come from.
 #[derive(Clone, Copy)]
@@ -100,13 +35,4 @@ pub(crate) fn place(start: NonNull<u8>, len: usize, policy: Policy<'_>) -> io::R
         libc::syscall(libc::SYS_mbind, start.as_ptr(), len, mode, mask.as_ptr(), bits, 0)
     };
     check(result).map(drop)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn reads_lists() {
-        assert_eq!(super::parse_list("0-2,8,10-11\n"), [0, 1, 2, 8, 10, 11]);
-        assert_eq!(super::parse_list("\n"), [0u32; 0]);
-    }
 }

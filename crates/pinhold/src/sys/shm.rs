@@ -9,6 +9,7 @@ use std::path::Path;
 use std::ptr::{self, NonNull};
 
 use super::check;
+use super::descriptor::past_streams;
 
 /// A shared mapping of a whole file, unmapped on drop.
 pub(crate) struct SharedMapping {
@@ -97,13 +98,6 @@ impl Drop for SharedMapping {
 /// The path that leads to an open file, whatever has become of its name.
 fn path_of(file: &File) -> String {
     format!("/proc/thread-self/fd/{}", file.as_raw_fd())
-}
-
-/// Moves a file off the numbers of the standard streams. A daemon that has closed those may still
-/// print to them, or open them anew.
-pub(crate) fn past_streams(file: File) -> io::Result<File> {
-    // A clone gets a number from 3 up.
-    if file.as_raw_fd() > libc::STDERR_FILENO { Ok(file) } else { file.try_clone() }
 }
 
 /// Opens a file again. Unlike a duplicate, the result has locks of its own.
@@ -225,24 +219,4 @@ fn retry<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
             other => return other,
         }
     }
-}
-
-/// How far [`now_ms`] lags while the kernel's ticks come on time.
-pub(crate) const CLOCK_LAG_MS: u64 = 10;
-
-/// Milliseconds on a clock that all processes share, read with no system call.
-pub(crate) fn now_ms() -> u64 {
-    read_ms(libc::CLOCK_MONOTONIC_COARSE)
-}
-
-/// The same clock, but slower, and with no lag even when a virtual machine misses its ticks.
-pub(crate) fn exact_now_ms() -> u64 {
-    read_ms(libc::CLOCK_MONOTONIC)
-}
-
-fn read_ms(clock: libc::clockid_t) -> u64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `now` is valid for writing. The call cannot fail with these arguments.
-    unsafe { libc::clock_gettime(clock, &mut now) };
-    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }

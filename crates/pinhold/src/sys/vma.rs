@@ -9,7 +9,7 @@ use super::check;
 use super::descriptor::Kept;
 
 /// Not `/proc/self`, whose list is empty once the main thread has ended.
-pub(super) const PATH: &str = "/proc/thread-self/maps";
+pub(crate) const PATH: &str = "/proc/thread-self/maps";
 
 /// `struct procmap_query`, from Linux 6.11.
 #[derive(Default)]

@@ -19,7 +19,7 @@ pub(crate) use ranges::Seal;
 pub(crate) use tracker::Tracker;
 pub use tracker::{TrackedRange, TrackingAllocator};
 
-use crate::sys::background::Doorbell;
+use crate::runtime::background::Doorbell;
 
 /// Rung after an event is added to any log.
 pub(crate) static ENDINGS: Doorbell = Doorbell::new();

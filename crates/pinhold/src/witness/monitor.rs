@@ -9,15 +9,15 @@ use std::{io, ptr, thread};
 
 use super::log::{ADDRESS_LIMIT, Log};
 use super::{ENDINGS, NoWitness, Probe};
-use crate::sys::callback::say;
-use crate::sys::fork::PerProcess;
-use crate::sys::map_count::{self, Step};
-use crate::sys::remaps;
+use crate::memory::map_count::{self, Step};
+use crate::memory::remaps;
+use crate::runtime::callback::say;
+use crate::runtime::fork::PerProcess;
+use crate::runtime::{background, barrier};
 use crate::sys::sync::atomic::{AtomicU64, fence};
 use crate::sys::sync::{lock, yield_now};
 use crate::sys::uffd::{self, Message, Userfaultfd};
 use crate::sys::vma::Maps;
-use crate::sys::{background, barrier};
 
 /// The probe's answer covers all watched memory, so it may never be clear while others unmap.
 const PROBES: u32 = 8;

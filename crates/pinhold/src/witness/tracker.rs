@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use super::log::{self, Log};
 use super::ranges::{ADDRESS_LIMIT, OnDemand, Ranges, SHORTEST, Seal};
 use super::{ENDINGS, hooks};
-use crate::sys::remaps;
+use crate::memory::remaps;
 use crate::{Error, ErrorKind, Result};
 
 const _: () = assert!(ADDRESS_LIMIT <= log::ADDRESS_LIMIT, "the log can name every tracked range");

@@ -14,7 +14,9 @@ use crate::arena::format::state::ClientId;
 use crate::arena::shared::Client;
 use crate::arena::shared::lock::Patience;
 use crate::arena::shared::segment::Segment;
-use crate::sys::callback::say;
+use crate::memory::placement;
+use crate::runtime::callback::say;
+use crate::sys::descriptor;
 use crate::sys::numa::{self, Policy};
 use crate::sys::shm::{self, Space};
 use crate::{ByteSize, Error, ErrorKind, Result};
@@ -44,7 +46,7 @@ impl<'a> Draft<'a> {
                 }
                 None => shm::anonymous(huge_pages)?,
             };
-            Ok(Self { space: Space::of(&file)?, file: shm::past_streams(file)?, name })
+            Ok(Self { space: Space::of(&file)?, file: descriptor::past_streams(file)?, name })
         };
         make().map_err(|cause: io::Error| match name {
             Some(name) => failed(format_args!("create {name}"), &cause),
@@ -126,7 +128,7 @@ impl<'a> Draft<'a> {
         match placed {
             Ok(()) if *interleave => geometry.flags |= flag::INTERLEAVED,
             Ok(()) => {
-                if self.space.is_tmpfs && numa::nodes().len() > 1 {
+                if self.space.is_tmpfs && placement::nodes().len() > 1 {
                     let share = geometry.size / nodes.len();
                     nodes
                         .iter()
@@ -140,7 +142,7 @@ impl<'a> Draft<'a> {
                     "the arena is not bound to NUMA nodes: {cause}. In Docker, --cap-add SYS_NICE \
                      allows mbind."
                 );
-                match numa::nodes().len() {
+                match placement::nodes().len() {
                     1 => say!(Info, "{message}"),
                     _ => say!(Warn, "{message}"),
                 }

@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use super::{failed, is_at};
+use crate::sys::descriptor;
 use crate::sys::shm::{self, ByteLock};
 use crate::{Error, ErrorKind, Result};
 
@@ -135,7 +136,7 @@ impl Name {
         match options
             .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
             .open(path)
-            .and_then(shm::past_streams)
+            .and_then(descriptor::past_streams)
         {
             Ok(file) => {
                 self.vet(&file.metadata().map_err(cannot)?, verb, trusted)?;

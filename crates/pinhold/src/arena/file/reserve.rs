@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use crate::sys::callback::say;
-use crate::sys::limits;
+use crate::memory::limits;
+use crate::runtime::callback::say;
 use crate::sys::shm::{self, Space};
 use crate::{ByteSize, Error, ErrorKind, Result};
 

@@ -12,8 +12,8 @@ use crate::arena::format::{LINE, PAGE};
 use crate::arena::shared::Client;
 use crate::arena::shared::holds::{FROZEN, held_line};
 use crate::arena::shared::lock::{Patience, unless_busy};
-use crate::sys::barrier;
-use crate::sys::shm::now_ms;
+use crate::runtime::barrier;
+use crate::sys::clock::now_ms;
 
 /// In a sub-pool's `slabs_held`: a client may hold one of its slabs.
 const SOME: u64 = 1;

@@ -9,7 +9,7 @@ use crate::arena::shared::Client;
 use crate::arena::shared::census::SEIZED;
 use crate::arena::shared::holds::{FROZEN, Held};
 use crate::arena::shared::lock::{Patience, unless_busy};
-use crate::sys::shm::{CLOCK_LAG_MS, now_ms};
+use crate::sys::clock::{CLOCK_LAG_MS, now_ms};
 
 /// A scan of this many holds is worth making for a frozen block of any size.
 const SHORT_SCAN: usize = 16 << 10;

@@ -18,7 +18,7 @@ use super::{Inherited, Member, Membership, Registry, registry};
 use crate::arena::format::state::ClientId;
 use crate::arena::shared::Client;
 use crate::arena::shared::holds::held_line;
-use crate::sys::fork::Generation;
+use crate::runtime::fork::Generation;
 use crate::sys::sync::Padded;
 use crate::{Error, ErrorKind, Result};
 

@@ -18,8 +18,8 @@ use crate::arena::room::Home;
 use crate::arena::shared::Client;
 use crate::arena::shared::holds::hold_word;
 use crate::arena::shared::lock::Patience;
-use crate::sys::numa;
-use crate::sys::thread::Current;
+use crate::memory::per_thread::Current;
+use crate::memory::placement;
 
 /// For this many allocations after its own sub-pool was short of room, a thread takes the best fit
 /// of all that are near, and gives idle blocks back. That fills an arena about 2% further.
@@ -183,7 +183,7 @@ impl Member {
     fn settle(&self, local: &Local, rank: usize) {
         let (geometry, sub_pools) = (&self.segment.geometry, self.segment.sub_pools());
         let home = self.named.map(|id| self.home_of(id)).unwrap_or_else(|| {
-            let node = numa::nodes().get(rank).map_or(NO_NODE, |&node| node.into());
+            let node = placement::nodes().get(rank).map_or(NO_NODE, |&node| node.into());
             let is_near = |index: &usize| sub_pools[*index].node.get() == node;
             let near = match (0..sub_pools.len()).find(is_near) {
                 Some(start) => {
@@ -207,7 +207,7 @@ impl Member {
     /// Where the calling thread looks first. It follows a thread that has moved to another node.
     #[inline]
     pub(crate) fn home(&self, client: Client<'_>, local: &Local, shape: Shape) -> Result<Home> {
-        if let Some(rank) = self.follows_threads.then(numa::current_rank)
+        if let Some(rank) = self.follows_threads.then(placement::current_rank)
             && rank != local.rank.get()
         {
             self.settle(local, rank);

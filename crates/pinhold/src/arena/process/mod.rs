@@ -23,10 +23,12 @@ use super::shared::census::cannot_join;
 use super::shared::lock::Patience;
 use super::shared::segment::Segment;
 use crate::Result;
-use crate::sys::callback::Hush;
+use crate::memory::per_thread::ThreadTable;
+use crate::memory::placement;
+use crate::runtime::barrier;
+use crate::runtime::callback::Hush;
+use crate::sys::shm;
 use crate::sys::sync::{Padded, lock};
-use crate::sys::thread::ThreadTable;
-use crate::sys::{barrier, numa, shm};
 pub(super) use local::Local;
 
 /// An `Arena` is left.
@@ -160,7 +162,7 @@ impl Opening {
             // Relaxed: whatever shares the member publishes this too.
             phase.store(if barrier::is_asymmetric() { OPEN } else { OPEN_FENCED }, Relaxed);
             let (id, strays) = Default::default();
-            let follows_threads = named.is_none() && numa::nodes().len() > 1;
+            let follows_threads = named.is_none() && placement::nodes().len() > 1;
             let member =
                 Member { segment, origin, named, follows_threads, id, locals, phase, strays };
             let member = NonNull::from(Box::leak(Box::new(member)));

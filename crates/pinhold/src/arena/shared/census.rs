@@ -11,7 +11,8 @@ use super::lock::{Patience, unless_busy};
 use super::segment::Segment;
 use crate::arena::format::layout::{Lane, Seat};
 use crate::arena::format::state::ClientId;
-use crate::sys::shm::{self, ByteLock};
+use crate::sys::clock;
+use crate::sys::shm::ByteLock;
 use crate::{Error, ErrorKind, Result};
 
 /// How many clients a newcomer looks at for the dead. Each look is a system call.
@@ -176,7 +177,7 @@ impl<'a> Client<'a> {
         if seat.has_device.get() == 0 || self.geometry.quarantine_ms == 0 {
             return false;
         }
-        let now = shm::exact_now_ms().max(1);
+        let now = clock::exact_now_ms().max(1);
         if seat.dead_since.get() == 0 {
             seat.dead_since.set(now);
         }

@@ -12,7 +12,7 @@ use crate::arena::format::LINE_BITS;
 use crate::arena::format::cell::Word;
 use crate::arena::format::layout::LANE_HOLDS;
 use crate::arena::format::state::ClientId;
-use crate::sys::barrier;
+use crate::runtime::barrier;
 use crate::{Error, ErrorKind, Result};
 
 /// How many spare holds a reader tries before it brings more into use.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 use std::{env, fs, io};
 
-use crate::sys::fork::PerProcess;
+use crate::runtime::fork::PerProcess;
 use crate::sys::{check, page_size, vma};
 
 /// Valgrind does not know `mlock2`, and takes `msync` for a read of whole pages. It would report

@@ -11,9 +11,10 @@ use std::sync::Mutex;
 
 use super::failure::zero_limit_as_no_room;
 use super::{Access, Limits, Registrar};
-use crate::sys::fork::{Generation, PerProcess};
+use crate::memory::remaps;
+use crate::runtime::fork::{Generation, PerProcess};
 use crate::sys::sync::lock;
-use crate::sys::{map, page_size, page_span, remaps};
+use crate::sys::{map, page_size, page_span};
 use counts::Counts;
 use strays::Strays;
 

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use crate::sys::fork::PerProcess;
+use crate::runtime::fork::PerProcess;
 use crate::sys::sync::lock;
 use crate::sys::version;
 

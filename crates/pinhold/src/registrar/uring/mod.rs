@@ -14,8 +14,8 @@ use std::{fmt, io, mem};
 
 use super::failure::{explain, left_registered, refuse_if_forked};
 use super::{Access, Limits, Registrar};
-use crate::sys::callback::say;
-use crate::sys::fork::Generation;
+use crate::runtime::callback::say;
+use crate::runtime::fork::Generation;
 use crate::sys::page_span;
 use crate::sys::sync::lock;
 use crate::{ByteSize, Error, Result};

@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 
 use super::claim::Claim;
 use super::ring::Ring;
-use crate::sys::background;
+use crate::runtime::background;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) fn own(ring: BorrowedFd<'_>) -> Result<Ring> {

@@ -74,7 +74,7 @@ impl Unmarker {
                 };
                 status == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EINVAL)
             };
-            let huge = crate::sys::map::huge_pages().size;
+            let huge = crate::memory::placement::huge_pages().size;
             let _ = [page_size(), huge, 1 << 30].iter().any(unmark);
         }
         Ok(key)

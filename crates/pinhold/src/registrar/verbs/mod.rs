@@ -14,8 +14,8 @@ use std::{env, fmt, io, mem};
 
 use super::failure::refuse_if_forked;
 use super::{Access, Limits, Registrar};
-use crate::sys::callback::say;
-use crate::sys::fork::Generation;
+use crate::runtime::callback::say;
+use crate::runtime::fork::Generation;
 use crate::sys::version;
 use crate::{Error, ErrorKind, Result};
 pub(crate) use children::Unmarker;

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::{mem, ptr};
 
 use super::{Seal, Tracker};
-use crate::sys::callback::say;
-use crate::sys::remaps;
+use crate::memory::remaps;
+use crate::runtime::callback::say;
 use interface::{CONNECT, Connect, REMAPS, Sealed, Sealer};
 
 /// A range of the hooks' that has all of `wanted`, and a seal on it.

@@ -7,8 +7,6 @@
 
 use std::arch::{asm, global_asm};
 
-use super::Current;
-
 global_asm!(
     ".pushsection .tbss.pinhold_current_thread,\"awT\",@nobits",
     ".globl pinhold_current_thread",
@@ -20,11 +18,11 @@ global_asm!(
     ".popsection",
 );
 
-pub(super) struct Local;
+pub(super) struct ThreadWord;
 
-impl Local {
+impl ThreadWord {
     #[inline(always)]
-    pub(super) fn get(&self) -> Current {
+    pub(super) fn get(&self) -> [u32; 2] {
         let word: u64;
         // SAFETY: it reads the calling thread's copy of the variable above.
         unsafe {
@@ -35,17 +33,17 @@ impl Local {
                 options(pure, readonly, nostack, preserves_flags),
             );
         }
-        Current { index: word as u32, row: (word >> 32) as u32 }
+        [word as u32, (word >> 32) as u32]
     }
 
-    pub(super) fn set(&self, current: Current) {
+    pub(super) fn set(&self, [low, high]: [u32; 2]) {
         // SAFETY: it writes the calling thread's copy of the variable above.
         unsafe {
             asm!(
                 "mov {0}, qword ptr [rip + pinhold_current_thread@GOTTPOFF]",
                 "mov qword ptr fs:[{0}], {1}",
                 out(reg) _,
-                in(reg) u64::from(current.row) << 32 | u64::from(current.index),
+                in(reg) u64::from(high) << 32 | u64::from(low),
                 options(nostack, preserves_flags),
             );
         }

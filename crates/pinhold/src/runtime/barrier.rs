@@ -7,7 +7,7 @@
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use super::callback::say;
-use super::sync::atomic::fence;
+use crate::sys::sync::atomic::fence;
 
 const UNKNOWN: u8 = 0;
 const OFFERED: u8 = 1;

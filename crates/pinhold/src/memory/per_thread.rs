@@ -6,9 +6,25 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{Current, MAX_THREADS, indexes};
+use super::placement;
+use crate::runtime::fork::Generation;
+pub(crate) use crate::runtime::thread::Current;
+use crate::runtime::thread::{MAX_THREADS, indexes};
 use crate::sys::map::Mapping;
-use crate::sys::numa;
+
+impl Current {
+    /// Gives the thread an index if it has none and can have one, and notes its NUMA node.
+    pub(crate) fn refresh() -> Self {
+        Generation::current(); // This adds the fork handler that clears the index.
+        Self::renew((placement::current_rank() * ROW_LEN) as u32)
+    }
+
+    /// Where the thread's node stood in [`placement::nodes`] at its last [`Current::refresh`].
+    #[inline(always)]
+    pub(crate) fn node_rank(self) -> usize {
+        self.row() as usize / ROW_LEN
+    }
+}
 
 /// A pointer for each thread index. Its user owns what they point to.
 pub(crate) struct ThreadTable<T> {
@@ -30,8 +46,8 @@ impl<T> ThreadTable<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn view(&self) -> TableView<T> {
-        TableView(self.entries.start().cast())
+    pub(crate) fn view(&self) -> RowView<T> {
+        RowView(self.entries.start().cast())
     }
 
     /// The calling thread's entry.
@@ -53,7 +69,7 @@ impl<T> ThreadTable<T> {
 }
 
 /// The cells from one row to the next: the threads', the label, and padding to 256 bytes.
-pub(super) const ROW_LEN: usize = MAX_THREADS + 256 / size_of::<usize>();
+const ROW_LEN: usize = MAX_THREADS + 256 / size_of::<usize>();
 
 /// A row of pointers for each NUMA node, or one for all, each like a [`ThreadTable`]. A row also
 /// has a *label*, which leads from a view back to the table's user.
@@ -66,7 +82,7 @@ pub(crate) struct NodeTable<T> {
 
 impl<T> NodeTable<T> {
     pub(crate) fn new(row_each: bool) -> io::Result<Self> {
-        let (rows, row_mask) = if row_each { (numa::nodes().len(), !0) } else { (1, 0) };
+        let (rows, row_mask) = if row_each { (placement::nodes().len(), !0) } else { (1, 0) };
         let cells = Mapping::anonymous(rows * size_of::<[AtomicPtr<T>; ROW_LEN]>())?;
         Ok(Self { cells, row_mask, _cells: PhantomData })
     }
@@ -76,10 +92,10 @@ impl<T> NodeTable<T> {
         unsafe { self.view(node_rank).0.as_ref() }
     }
 
-    pub(crate) fn view(&self, node_rank: usize) -> TableView<T> {
+    pub(crate) fn view(&self, node_rank: usize) -> RowView<T> {
         assert!(node_rank < self.cells.len() / size_of::<[AtomicPtr<T>; ROW_LEN]>());
         // SAFETY: the mapping has that row.
-        TableView(
+        RowView(
             unsafe { self.cells.start().cast::<AtomicPtr<T>>().add(node_rank * ROW_LEN) }.cast(),
         )
     }
@@ -92,10 +108,10 @@ impl<T> NodeTable<T> {
 
     /// The row of the calling thread's own node.
     #[inline(always)]
-    pub(crate) fn near(&self, thread: Current) -> TableView<T> {
-        let start = (thread.row & self.row_mask) as usize;
+    pub(crate) fn near(&self, thread: Current) -> RowView<T> {
+        let start = (thread.row() & self.row_mask) as usize;
         // SAFETY: that is the first row or a node's, so it lies in the mapping.
-        TableView(unsafe { self.cells.start().cast::<AtomicPtr<T>>().add(start) }.cast())
+        RowView(unsafe { self.cells.start().cast::<AtomicPtr<T>>().add(start) }.cast())
     }
 
     /// As [`ThreadTable::set`], in one row.
@@ -121,14 +137,14 @@ fn all_in<T>(entries: &[AtomicPtr<T>]) -> impl Iterator<Item = NonNull<T>> {
 }
 
 /// The entries of a [`ThreadTable`] or of a [`NodeTable`]'s row, which it does not keep alive.
-pub(crate) struct TableView<T>(NonNull<[AtomicPtr<T>; MAX_THREADS]>);
+pub(crate) struct RowView<T>(NonNull<[AtomicPtr<T>; MAX_THREADS]>);
 
 // SAFETY: it stands for a shared reference to atomics.
-unsafe impl<T> Send for TableView<T> {}
+unsafe impl<T> Send for RowView<T> {}
 // SAFETY: as above.
-unsafe impl<T> Sync for TableView<T> {}
+unsafe impl<T> Sync for RowView<T> {}
 
-impl<T> TableView<T> {
+impl<T> RowView<T> {
     /// This and a small number, in one word.
     #[inline(always)]
     pub(crate) fn tagged(self, tag: u8) -> TaggedView<T> {
@@ -171,15 +187,15 @@ impl<T> TableView<T> {
     }
 }
 
-/// See [`TableView::tagged`].
+/// See [`RowView::tagged`].
 pub(crate) struct TaggedView<T>(NonNull<AtomicPtr<T>>);
 
 impl<T> TaggedView<T> {
     #[inline(always)]
-    pub(crate) fn parts(self) -> (TableView<T>, u8) {
+    pub(crate) fn parts(self) -> (RowView<T>, u8) {
         let entries = self.0.as_ptr().map_addr(|address| address & !0xff);
         // SAFETY: that is the view's address again.
-        (TableView(unsafe { NonNull::new_unchecked(entries) }.cast()), self.0.addr().get() as u8)
+        (RowView(unsafe { NonNull::new_unchecked(entries) }.cast()), self.0.addr().get() as u8)
     }
 }
 

@@ -4,7 +4,7 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::sync::lock;
+use crate::sys::sync::lock;
 
 /// No more than this counts for one sleep, so a process that was stopped keeps its patience.
 const SLICE: Duration = Duration::from_millis(200);

@@ -92,7 +92,7 @@ macro_rules! say {
     ($level:ident, $($message:tt)+) => {
         if ::log::Level::$level <= ::log::max_level() {
             let message = format!($($message)+);
-            $crate::sys::callback::to_logger(move || ::log::log!(::log::Level::$level, "{message}"));
+            $crate::runtime::callback::to_logger(move || ::log::log!(::log::Level::$level, "{message}"));
         }
     };
 }

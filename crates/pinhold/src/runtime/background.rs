@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{io, mem, ptr};
 
 use super::launch::Launch;
-use super::sanitizer;
+use crate::sys::sanitizer;
 
 pub(crate) const MONITOR: &CStr = c"pinhold-monitor";
 pub(crate) const REAPER: &CStr = c"pinhold-reaper";

@@ -36,7 +36,7 @@ fn count() {
     let sixteenth = (limit.trim().parse::<usize>().unwrap_or(65_530) / 16).max(1);
     // First, so that other threads go on with the last answer.
     CREDIT.store((sixteenth / 2).min(1 << 15) as isize, Relaxed);
-    if let Ok(list) = File::open(super::vma::PATH) {
+    if let Ok(list) = File::open(crate::sys::vma::PATH) {
         let mappings = BufReader::new(list).split(b'\n').map_while(Result::ok).count();
         USED.store((mappings / sixteenth).min(16) as u8, Relaxed);
     }

@@ -31,7 +31,7 @@ fn may_ignore_memlock() -> bool {
 pub(crate) fn memory() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
-    let machine = (pages as usize).saturating_mul(super::page_size());
+    let machine = (pages as usize).saturating_mul(crate::sys::page_size());
     memory_cgroups().iter().map(|group| group.limit).fold(machine, usize::min)
 }
 

@@ -1,4 +1,4 @@
-//! Small numbers for threads, and tables with an entry for each.
+//! Small numbers for threads.
 //!
 //! A hot path finds its thread's record with two loads: the thread's index, then the table's
 //! entry. Records belong to the table, not to the thread, so a thread that ends has nothing to
@@ -9,16 +9,10 @@
 
 #[cfg(all(initial_exec, target_arch = "x86_64", target_env = "gnu"))]
 mod initial_exec;
-mod table;
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-
-use table::ROW_LEN;
-pub(crate) use table::{NodeTable, TableView, TaggedView, ThreadTable};
-
-use super::fork::Generation;
 
 /// Living threads beyond this many have no index, and take slow paths.
 pub(crate) const MAX_THREADS: usize = 1 << 14;
@@ -31,28 +25,28 @@ static CEILING: AtomicUsize = AtomicUsize::new(1);
 
 /// All that hot paths need to know about their thread.
 #[derive(Clone, Copy)]
-#[repr(C)]
 pub(crate) struct Current {
     index: u32,
-    /// Where the row of its node starts in a [`NodeTable`].
+    /// The offset of its row, in tables that have one for each NUMA node.
     row: u32,
 }
 
 #[cfg(not(all(initial_exec, target_arch = "x86_64", target_env = "gnu")))]
 thread_local! {
-    static CURRENT: Cell<Current> = const { Cell::new(Current { index: 0, row: 0 }) };
+    static CURRENT: Cell<[u32; 2]> = const { Cell::new([0; 2]) };
 }
 #[cfg(all(initial_exec, target_arch = "x86_64", target_env = "gnu"))]
-static CURRENT: initial_exec::Local = initial_exec::Local;
+static CURRENT: initial_exec::ThreadWord = initial_exec::ThreadWord;
 
 thread_local! {
-    static LEASE: Lease = const { Lease };
+    static LEASE: IndexLease = const { IndexLease };
 }
 
 impl Current {
     #[inline(always)]
     pub(crate) fn get() -> Self {
-        CURRENT.get()
+        let [index, row] = CURRENT.get();
+        Self { index, row }
     }
 
     /// The thread's index, or 0.
@@ -63,34 +57,33 @@ impl Current {
         self.index as usize
     }
 
-    /// Where the thread's node stood in [`super::numa::nodes`] at its last [`Current::refresh`].
     #[inline(always)]
-    pub(crate) fn node_rank(self) -> usize {
-        self.row as usize / ROW_LEN
+    pub(crate) fn row(self) -> u32 {
+        self.row
     }
 
-    /// Gives the thread an index if it has none and can have one, and notes its NUMA node.
-    pub(crate) fn refresh() -> Self {
+    /// Sets the thread's row, and gives it an index if it has none and can have one. The caller
+    /// has made sure that a fork calls [`forget_after_fork`].
+    pub(crate) fn renew(row: u32) -> Self {
         let mut current = Self::get();
         // A thread that is already running its destructors could not give an index back.
         if current.index == 0 && LEASE.try_with(|_| ()).is_ok() {
             current.index = take_index().unwrap_or(0) as u32;
         }
-        current.row = (super::numa::current_rank() * ROW_LEN) as u32;
-        CURRENT.set(current);
+        current.row = row;
+        CURRENT.set([current.index, row]);
         current
     }
 }
 
-fn take_index() -> Option<usize> {
-    Generation::current(); // From here on, a fork calls `forget_after_fork`.
+pub(crate) fn take_index() -> Option<usize> {
     // Relaxed: the floor changes only in a child that has a single thread.
     let floor = FLOOR.load(Relaxed);
     // Relaxed: only a hint.
     let words = (floor / 64..TAKEN.len()).filter(|&word| TAKEN[word].load(Relaxed) != u64::MAX);
     let index = words.flat_map(|word| floor.max(word * 64)..(word + 1) * 64).find(|index| {
         let (word, bit) = (&TAKEN[index / 64], 1 << (index % 64));
-        // Relaxed: only a hint. Acquire: takes over the records that `Lease::drop` released.
+        // Relaxed: only a hint. Acquire: takes over the records that `IndexLease::drop` released.
         word.load(Relaxed) & bit == 0 && word.fetch_or(bit, Acquire) & bit == 0
     })?;
     // SeqCst: a scan that follows a fence sees every index whose thread came before that fence.
@@ -99,19 +92,19 @@ fn take_index() -> Option<usize> {
 }
 
 /// Gives the index back when its thread ends.
-struct Lease;
+struct IndexLease;
 
-impl Drop for Lease {
+impl Drop for IndexLease {
     fn drop(&mut self) {
         let index = Current::get().index();
-        CURRENT.set(Current { index: 0, row: 0 });
+        CURRENT.set([0; 2]);
         // Release: hands this thread's records to the next one that takes the index.
         TAKEN[index / 64].fetch_and(!(1 << (index % 64)), Release);
     }
 }
 
 pub(super) fn forget_after_fork() {
-    CURRENT.set(Current { index: 0, row: 0 });
+    CURRENT.set([0; 2]);
     // Relaxed: the child has one thread.
     FLOOR.store(CEILING.load(Relaxed), Relaxed);
 }
@@ -134,27 +127,4 @@ pub(crate) fn serial() -> u64 {
         SERIAL.set(NEXT.fetch_add(1, Relaxed));
     }
     SERIAL.get()
-}
-
-#[cfg(all(test, not(loom)))]
-mod tests {
-    use super::*;
-    use crate::registrar::Mlock;
-    use crate::{Cache, Domain, Pool};
-
-    #[test]
-    fn a_thread_beyond_the_limit_is_served_without_an_index() {
-        crate::testkit::alone(|| {
-            assert_eq!(std::iter::from_fn(take_index).count(), MAX_THREADS - 1);
-            let domain = Domain::builder(Mlock::new()).build().unwrap();
-            // On one node, or a move to another CPU could add a slab.
-            let pool = Pool::builder(&domain).node(0).build().unwrap();
-            let cache = Cache::builder(&domain).build().unwrap();
-            for _ in 0..3 {
-                cache.get(&pool.get(1).unwrap()).unwrap();
-            }
-            assert_eq!((Current::get().index(), cache.stats().owned_hits()), (0, 3));
-            assert_eq!(pool.stats().class_for(1).peak(), 1);
-        });
-    }
 }

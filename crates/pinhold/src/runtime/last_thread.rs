@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{fs, io, mem, ptr};
 
 use super::background::{NAMES, set_name};
-use super::sanitizer;
+use crate::sys::sanitizer;
 
 /// How often to look.
 pub(crate) const PERIOD: Duration = Duration::from_millis(500);
