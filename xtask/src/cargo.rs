@@ -44,6 +44,14 @@ pub fn on_everything(subcommand: &str) -> Command {
     command([subcommand, "--workspace", "--all-features"])
 }
 
+/// `cargo SUBCOMMAND` on the library with loom switched in. The flag changes every crate's
+/// build, so this one has a target folder of its own.
+pub fn with_loom(subcommand: &str) -> Result<Command> {
+    let mut cargo = command([subcommand, "--package", "pinhold", "--lib"]);
+    cargo.env("RUSTFLAGS", "--cfg loom").env("CARGO_TARGET_DIR", host::target()?.join("loom"));
+    Ok(cargo)
+}
+
 /// A test binary, a program or an example.
 pub struct Executable {
     pub name: String,

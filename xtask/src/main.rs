@@ -8,8 +8,11 @@ mod group;
 mod guest;
 mod host;
 mod install;
+mod layers;
+mod mutate;
 mod peers;
 mod python;
+mod source;
 mod test;
 
 use std::process::ExitCode;
@@ -23,6 +26,8 @@ use clap::Parser;
 enum Task {
     /// Run the test suites
     Test(test::Args),
+    /// Take out each fence and weaken each ordering, and list the changes that no model notices
+    Mutate(mutate::Args),
     /// Record the public interfaces in api/, for the suite of that name
     Api(api::Args),
     /// Install the C and C++ library, and the preload hooks
@@ -41,6 +46,7 @@ const RUNNER_FAILED: u8 = 125;
 fn main() -> ExitCode {
     let outcome: Result<ExitCode> = match Task::parse() {
         Task::Test(args) => Ok(test::main(&args)),
+        Task::Mutate(args) => mutate::main(&args),
         Task::Api(args) => api::main(&args),
         Task::Install(args) => install::main(&args),
         Task::Peers(args) => peers::main(&args),

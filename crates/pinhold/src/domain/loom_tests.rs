@@ -72,9 +72,7 @@ impl Model {
 
 /// Retires the region beside `others`, and checks that it ended exactly once.
 fn beside_retirement(prepare: fn() -> Arc<Model>, others: &'static [fn(&Model)]) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
-    builder.check(move || {
+    crate::runtime::model::check(move || {
         let model = prepare();
         let spawn = |&work: &fn(&Model)| {
             let model = model.clone();
@@ -128,7 +126,7 @@ fn counted_hold_and_hit_against_eviction() {
 /// over. So this holder empties a slot of its own, and has only the fence in `settle` to rely on.
 #[test]
 fn a_holder_lets_go_after_the_heavy_barrier() {
-    loom::model(|| {
+    crate::runtime::model::check(|| {
         let (model, slot) = (Model::new(SEEN), Arc::new(AtomicBool::new(true)));
         model.state.close();
         let (for_holder, its_slot) = (model.clone(), slot.clone());

@@ -9,9 +9,7 @@ use super::gate::Gate;
 use super::stack::Stack;
 
 fn model(body: fn()) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(3);
-    builder.check(body);
+    crate::runtime::model::check(body);
 }
 
 fn entry(number: u64) -> Entry {

@@ -17,6 +17,13 @@ const WITHDRAWN: u8 = 3;
 // A forked child inherits the kernel's registration along with this.
 static MEMBARRIER: AtomicU8 = AtomicU8::new(UNKNOWN);
 
+#[cfg(loom)]
+fn membarrier(_: libc::c_int) -> bool {
+    super::model::interrupt_all();
+    true
+}
+
+#[cfg(not(loom))]
 fn membarrier(command: libc::c_int) -> bool {
     // SAFETY: the call takes no pointers.
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
@@ -24,10 +31,10 @@ fn membarrier(command: libc::c_int) -> bool {
 
 /// Whether a hot side may start to rely on [`light`]. One that has may always go on.
 pub(crate) fn is_asymmetric() -> bool {
+    // Acquire and AcqRel: whoever reads `OFFERED` comes after the registration with the kernel.
     if cfg!(loom) {
         return true;
     }
-    // Acquire and AcqRel: whoever reads `OFFERED` comes after the registration with the kernel.
     if MEMBARRIER.load(Ordering::Acquire) == UNKNOWN {
         let works = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
             && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
@@ -46,12 +53,10 @@ pub(crate) fn is_asymmetric() -> bool {
 /// The hot side's half.
 #[inline(always)]
 pub(crate) fn light() {
-    if cfg!(loom) {
-        full();
-    } else {
-        // The compiler keeps the order; `heavy` makes the processor keep it.
-        std::sync::atomic::compiler_fence(Ordering::SeqCst);
-    }
+    #[cfg(loom)]
+    super::model::light();
+    // SeqCst: the compiler keeps the order of a store and a load. `heavy` makes the processor keep it.
+    std::sync::atomic::compiler_fence(Ordering::SeqCst);
 }
 
 /// An ordinary sequentially consistent fence, which pairs with itself and with [`heavy`].
@@ -64,7 +69,7 @@ pub(crate) fn full() {
 pub(crate) fn heavy() {
     full();
     // Acquire: as in `is_asymmetric`.
-    if cfg!(loom) || !is_asymmetric() && MEMBARRIER.load(Ordering::Acquire) == REFUSED {
+    if !is_asymmetric() && MEMBARRIER.load(Ordering::Acquire) == REFUSED {
         return;
     }
     if !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {

@@ -6,5 +6,7 @@ pub(crate) mod callback;
 pub(crate) mod fork;
 pub(crate) mod last_thread;
 mod launch;
+#[cfg(loom)]
+pub(crate) mod model;
 pub(crate) mod thread;
 pub(crate) mod timed;

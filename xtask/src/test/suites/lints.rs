@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 
-use super::loom;
 use crate::test::Run;
-use crate::{cargo, host, python};
+use crate::{cargo, host, layers, python};
 
 const DENY_WARNINGS: [&str; 3] = ["--", "--deny", "warnings"];
 
@@ -26,7 +25,10 @@ pub fn clippy(run: &mut Run) -> Result<()> {
         let mut plain = cargo::command(["clippy", "--package", "pinhold"]);
         run.step("the library without features", plain.args(DENY_WARNINGS));
         // The test profile is how clippy is asked for a library's unit tests alone.
-        run.step("loom", loom::command("clippy")?.args(["--profile", "test"]).args(DENY_WARNINGS));
+        run.step(
+            "loom",
+            cargo::with_loom("clippy")?.args(["--profile", "test"]).args(DENY_WARNINGS),
+        );
         let mut peers = cargo::in_peers(["clippy", "--all-features", "--all-targets"])?;
         run.step("peers", peers.args(DENY_WARNINGS));
         run.step("python", python::cargo(["clippy"])?.args(DENY_WARNINGS));
@@ -37,6 +39,11 @@ pub fn clippy(run: &mut Run) -> Result<()> {
 pub fn rustdoc(run: &mut Run) -> Result<()> {
     let mut doc = cargo::on_everything("doc");
     run.step("workspace", doc.args(["--no-deps", "--lib"]).env("RUSTDOCFLAGS", "--deny warnings"));
+    Ok(())
+}
+
+pub fn layers(run: &mut Run) -> Result<()> {
+    layers::faults()?.iter().for_each(|fault| run.fail(fault));
     Ok(())
 }
 
