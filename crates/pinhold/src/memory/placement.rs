@@ -69,6 +69,20 @@ pub(crate) fn current_rank() -> usize {
     topology.rank_of_cpu.get(cpu as usize).copied().unwrap_or(0)
 }
 
+/// When slabs use huge pages. They never do if less than 16 of them can be pinned.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HugePages {
+    /// Transparent huge pages, once a class has grown to slabs of that size.
+    #[default]
+    Auto,
+    /// From a class's first slab on: pages set aside in `vm.nr_hugepages` while there are any,
+    /// then transparent ones. `fork` copies pinned pages, and fails if too few are left for that.
+    Always,
+    /// Ordinary pages only.
+    Never,
+}
+
 /// The huge pages of this machine.
 pub(crate) struct HugePageInfo {
     /// The size that one entry of a middle page table maps: 2 MiB with 4 KiB pages.

@@ -10,21 +10,7 @@ use super::stock::Stock;
 use crate::domain::Order;
 use crate::memory::per_thread::Current;
 use crate::memory::placement;
-use crate::{Access, ByteSize, Domain, Error, Registrar, Result};
-
-/// When slabs use huge pages. They never do if less than 16 of them can be pinned.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum HugePages {
-    /// Transparent huge pages, once a class has grown to slabs of that size.
-    #[default]
-    Auto,
-    /// From a class's first slab on: pages set aside in `vm.nr_hugepages` while there are any,
-    /// then transparent ones. `fork` copies pinned pages, and fails if too few are left for that.
-    Always,
-    /// Ordinary pages only.
-    Never,
-}
+use crate::{Access, ByteSize, Domain, Error, HugePages, Registrar, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Settings {

@@ -35,7 +35,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use buffer::Buffer;
-pub use builder::{HugePages, PoolBuilder};
+pub use builder::PoolBuilder;
 pub use slice::Slice;
 pub use stats::{ClassStats, PoolStats};
 use stock::{Lease, Stock};

@@ -5,9 +5,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::books::Slab;
-use super::builder::{HugePages, Settings};
+use super::builder::Settings;
 use super::entry::{Entry, MAX_OFFSET};
 use super::stock::{Bin, Lease, Stock};
+use crate::HugePages;
 use crate::domain::{Device, PinRequest, RawHold, Share};
 use crate::memory::limits;
 use crate::memory::per_thread::Current;
