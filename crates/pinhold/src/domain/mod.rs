@@ -28,7 +28,7 @@ pub(crate) use budget::{Account, Need, Order, Tenant};
 pub(crate) use device::{Device, PinRequest, Pinned};
 pub(crate) use held::{RawHold, Share};
 pub use hold::Hold;
-pub(crate) use queue::{Arrival, Hunger, WaitListId};
+pub(crate) use queue::{Arrival, Hunger, Queue, WaitListId};
 pub(crate) use region::{Cached, Region};
 pub use registration::{Registered, Registration};
 pub(crate) use slots::{Scan, Slots};

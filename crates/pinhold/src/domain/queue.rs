@@ -1,21 +1,27 @@
 //! The requests that wait on one budget.
 //!
-//! Waiters stand in *lanes*, one for each size class of each pool, and have tickets in order of
-//! arrival. Nothing is handed to a waiter: the first of each lane is woken and tries for itself, so
-//! a wait that is cancelled has nothing to give back. A lane is *hungry* while its first waiter
-//! needs others' regions to end. Later requests then stand back, so that slabs drain and a large one
-//! gets its turn.
+//! Each waiter is in one *wait list*, and has an *arrival* that orders it among all waiters.
+//! Nothing is handed to a waiter: the first of each list is woken and tries for itself, so a wait
+//! that is cancelled has nothing to give back. A list is *hungry* while its first waiter needs
+//! others' regions to end. Later requests then stand back, so that a large one gets its turn.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::mem::replace;
+use std::sync::{Arc, PoisonError};
+#[cfg(not(loom))]
+use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 
-use crate::runtime::callback::when_unlocked;
-use crate::sys::sync::lock;
+#[cfg(loom)]
+use loom::sync::{Mutex, MutexGuard};
 
-/// A pool, and a size class in it.
+use crate::runtime::barrier;
+use crate::runtime::callback::when_unlocked;
+use crate::sys::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+const USE_WAKER: &str = "use the waker of a request that waits for a buffer";
+
+/// A number for the list's owner, and the owner's number for the list.
 pub(crate) type WaitListId = (usize, usize);
 
 /// A place in the order of arrival.
@@ -23,126 +29,122 @@ pub(crate) type WaitListId = (usize, usize);
 pub(crate) struct Arrival(u64);
 
 impl Arrival {
-    /// For a request that does not wait, and so comes after all that do.
+    /// The place of a request that does not wait, and so comes after all that do.
     pub(crate) const LAST: Self = Self(u64::MAX);
 }
 
-/// Whose regions a lane's first waiter needs to end.
+/// Whose regions the first waiter of a list needs to end.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Hunger {
     #[default]
     None,
-    /// Those of the domain with this number, whose registrar takes no more.
+    /// The regions of the domain with this number, whose registrar takes no more.
     Domain(u64),
-    /// Those of any domain on the budget.
+    /// The regions of any domain on the budget.
     Budget,
 }
 
 #[derive(Default)]
-struct Lane {
+struct WaitList {
     /// A waker is the caller's code, so none is cloned, woken or dropped under the lock.
     waiters: BTreeMap<Arrival, Arc<Waker>>,
     hunger: Hunger,
 }
 
-impl Lane {
-    fn is_before(&self, ticket: Arrival) -> bool {
-        self.waiters.first_key_value().is_some_and(|(&first, _)| first < ticket)
+impl WaitList {
+    fn is_before(&self, arrival: Arrival) -> bool {
+        self.waiters.first_key_value().is_some_and(|(&first, _)| first < arrival)
     }
 }
 
-#[derive(Default)]
-struct Lanes {
-    lanes: HashMap<WaitListId, Lane>,
-    next_ticket: u64,
-}
-
-/// The flags mirror the lanes, for those who must not take the lock for nothing. They are SeqCst,
-/// though the locks already order them: a waiter sets them before it tries, and whoever frees
-/// something reads them after the lock that the try also takes.
+/// The atomics change under the lock. The flags spare their readers the lock while nobody waits.
 #[derive(Default)]
 pub(crate) struct Queue {
-    lanes: Mutex<Lanes>,
+    lists: Mutex<HashMap<WaitListId, WaitList>>,
+    arrivals: AtomicU64,
+    /// Relaxed: the fences in `wait` and `wake` order it. Elsewhere it only decides turns.
     occupied: AtomicBool,
+    /// Relaxed: a waiter sets it, and then takes each tenant's lock to ask for regions. A tenant
+    /// reads it under that same lock before it keeps a region.
     hungry: AtomicBool,
 }
 
 impl Queue {
-    fn change<T>(&self, change: impl FnOnce(&mut Lanes) -> T) -> T {
-        let mut all = lock(&self.lanes);
-        let result = change(&mut all);
-        all.lanes.retain(|_, lane| !lane.waiters.is_empty());
-        self.occupied.store(!all.lanes.is_empty(), SeqCst);
-        self.hungry.store(all.lanes.values().any(|lane| lane.hunger != Hunger::None), SeqCst);
+    fn lock(&self) -> MutexGuard<'_, HashMap<WaitListId, WaitList>> {
+        self.lists.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut HashMap<WaitListId, WaitList>) -> T) -> T {
+        let mut lists = self.lock();
+        let result = change(&mut lists);
+        lists.retain(|_, list| !list.waiters.is_empty());
+        self.occupied.store(!lists.is_empty(), Relaxed);
+        self.hungry.store(lists.values().any(|list| list.hunger != Hunger::None), Relaxed);
         result
     }
 
-    /// Joins the lane, or with a ticket, keeps that place and only changes the waker.
-    pub(crate) fn wait(&self, lane: WaitListId, ticket: Option<Arrival>, waker: &Waker) -> Arrival {
+    /// Joins a list, or changes the waker of a waiter that has a `place`. The caller then tries.
+    pub(crate) fn wait(&self, id: WaitListId, place: Option<Arrival>, waker: &Waker) -> Arrival {
         let waker = Arc::new(waker.clone());
-        let (ticket, _old) = self.change(|all| {
-            all.next_ticket += 1;
-            let ticket = ticket.unwrap_or(Arrival(all.next_ticket));
-            (ticket, all.lanes.entry(lane).or_default().waiters.insert(ticket, waker))
+        let (arrival, _old) = self.change(|lists| {
+            let arrival = place.unwrap_or_else(|| Arrival(self.arrivals.fetch_add(1, Relaxed)));
+            (arrival, lists.entry(id).or_default().waiters.insert(arrival, waker))
         });
-        ticket
+        // Dekker's pattern with `wake`: the try sees what was freed, or `wake` sees `occupied`.
+        // Locks are not enough, since a try reads the budget's reserves and forfeits without one.
+        barrier::full();
+        arrival
     }
 
-    pub(crate) fn leave(&self, lane: WaitListId, ticket: Arrival) {
-        let old = self.change(|all| all.lanes.get_mut(&lane)?.waiters.remove(&ticket));
+    pub(crate) fn leave(&self, id: WaitListId, arrival: Arrival) {
+        let old = self.change(|lists| lists.get_mut(&id)?.waiters.remove(&arrival));
         when_unlocked(USE_WAKER, || drop(old));
         self.wake();
     }
 
-    /// Ends the lanes of a pool that is dropped. Only a future that was leaked can still be in one.
-    pub(crate) fn end_lanes_of(&self, pool: usize) {
-        let ended: Vec<_> =
-            self.change(|all| all.lanes.extract_if(|lane, _| lane.0 == pool).collect());
-        for waker in ended.into_iter().flat_map(|(_, lane)| lane.waiters.into_values()) {
+    /// Ends the lists of an owner that is dropped. Only a leaked future can still be in one.
+    pub(crate) fn end_lists_of(&self, owner: usize) {
+        let ended: Vec<_> = self.change(|lists| lists.extract_if(|id, _| id.0 == owner).collect());
+        for waker in ended.into_iter().flat_map(|(_, list)| list.waiters.into_values()) {
             when_unlocked(USE_WAKER, || drop(waker));
         }
         self.wake();
     }
 
-    /// Says what the lane needs. Returns whether that is news.
-    pub(crate) fn set_hunger(&self, lane: WaitListId, hunger: Hunger) -> bool {
-        self.change(|all| {
-            let lane = all.lanes.get_mut(&lane);
-            lane.is_some_and(|lane| std::mem::replace(&mut lane.hunger, hunger) != hunger)
-        })
+    /// Sets a list's hunger. Returns whether that changed it.
+    pub(crate) fn set_hunger(&self, id: WaitListId, hunger: Hunger) -> bool {
+        let old = self.change(|lists| Some(replace(&mut lists.get_mut(&id)?.hunger, hunger)));
+        old.is_some_and(|old| old != hunger)
     }
 
-    pub(crate) fn has_earlier_in(&self, lane: WaitListId, ticket: Arrival) -> bool {
-        self.occupied.load(SeqCst)
-            && lock(&self.lanes).lanes.get(&lane).is_some_and(|lane| lane.is_before(ticket))
+    pub(crate) fn has_earlier_in(&self, id: WaitListId, arrival: Arrival) -> bool {
+        self.occupied.load(Relaxed)
+            && self.lock().get(&id).is_some_and(|list| list.is_before(arrival))
     }
 
-    /// Whether a waiter that came before `ticket`, in a pool that `pools` picks, needs the regions
-    /// of the domain with that number to end.
+    /// Whether a waiter before `arrival`, in a list of one of `owners`, needs regions of `domain`.
     pub(crate) fn has_earlier_hungry(
         &self,
         domain: u64,
-        ticket: Arrival,
-        pools: impl Fn(usize) -> bool,
+        arrival: Arrival,
+        owners: impl Fn(usize) -> bool,
     ) -> bool {
-        let counts = |(id, lane): (&WaitListId, &Lane)| {
-            [Hunger::Budget, Hunger::Domain(domain)].contains(&lane.hunger)
-                && pools(id.0)
-                && lane.is_before(ticket)
+        let counts = |(id, list): (&WaitListId, &WaitList)| {
+            let needs = [Hunger::Budget, Hunger::Domain(domain)].contains(&list.hunger);
+            needs && owners(id.0) && list.is_before(arrival)
         };
-        self.hungry.load(SeqCst) && lock(&self.lanes).lanes.iter().any(counts)
+        self.hungry.load(Relaxed) && self.lock().iter().any(counts)
     }
 
-    /// Wakes the first waiter of each lane. The caller holds no lock, or else a `Hush`.
+    /// Wakes the first waiter of each list. The caller holds no lock, or else holds a `Hush`.
     pub(crate) fn wake(&self) {
-        if self.occupied.load(SeqCst) {
-            let first = |lane: &Lane| lane.waiters.values().next().cloned();
-            let wakers: Vec<_> = lock(&self.lanes).lanes.values().filter_map(first).collect();
+        barrier::full(); // It pairs with the fence in `wait`.
+        if self.occupied.load(Relaxed) {
+            let first = |list: &WaitList| list.waiters.values().next().cloned();
+            let wakers: Vec<_> = self.lock().values().filter_map(first).collect();
             for waker in wakers {
                 when_unlocked(USE_WAKER, move || waker.wake_by_ref());
             }
         }
     }
 }
-
-const USE_WAKER: &str = "use the waker of a request that waits for a buffer";

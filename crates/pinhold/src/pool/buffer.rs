@@ -1,12 +1,12 @@
-//! Buffers, as callers see them.
+//! Buffers and frozen buffers, as callers see them.
 
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::{fmt, mem, slice};
 
-use super::Slice;
-use super::stock::Lease;
+use super::lease::Lease;
 use crate::registrar::Typed;
 use crate::{Error, Registrar, Result};
 
@@ -22,7 +22,7 @@ pub struct Buffer<R: Registrar> {
     _registrar: Typed<R>,
 }
 
-// SAFETY: it owns its bytes as a `Box<[u8]>` does, its key is `Sync`, and any thread may put it back.
+// SAFETY: a buffer owns its bytes like a `Box<[u8]>`, its key is `Sync`, and any thread may put it.
 unsafe impl<R: Registrar> Send for Buffer<R> {}
 // SAFETY: a shared reference only reads.
 unsafe impl<R: Registrar> Sync for Buffer<R> {}
@@ -33,7 +33,7 @@ impl<R: Registrar> Buffer<R> {
     /// The lease is the caller's, from a pool whose registrar is an `R`, with room for `len`.
     #[inline(always)]
     pub(super) unsafe fn new(lease: Lease, len: usize) -> Self {
-        Self { start: lease.entry.start(), len, lease, _registrar: PhantomData }
+        Self { start: lease.id.start(), len, lease, _registrar: PhantomData }
     }
 
     /// The key of the region that the buffer lies in.
@@ -41,14 +41,14 @@ impl<R: Registrar> Buffer<R> {
     pub fn key(&self) -> &R::Key {
         // SAFETY: the pool keeps a slab's region while any of its buffers is out, and `new`'s
         // caller vouched for the type.
-        unsafe { self.lease.entry.region().key() }
+        unsafe { self.lease.id.region().key() }
     }
 
     /// The whole region that the key is for.
     pub fn region(&self) -> NonNull<[u8]> {
         // SAFETY: the region starts that far before the buffer, in the same mapping.
-        let start = unsafe { self.start.sub(self.lease.entry.offset()) };
-        NonNull::slice_from_raw_parts(start, self.lease.entry.region().range().len())
+        let start = unsafe { self.start.sub(self.lease.id.offset()) };
+        NonNull::slice_from_raw_parts(start, self.lease.id.region().range().len())
     }
 
     /// The longest that the buffer can be: its class's size.
@@ -82,9 +82,9 @@ impl<R: Registrar> Buffer<R> {
         }
     }
 
-    /// Makes it read-only, so that it can be cloned and cut with no copy.
+    /// Makes the buffer read-only, so that it can be cloned and cut with no copy.
     pub fn freeze(self) -> Slice<R> {
-        Slice::new(self)
+        Slice { range: 0..self.len, buffer: Arc::new(self) }
     }
 
     /// Gives up ownership for an address, which [`Pool::from_raw`](super::Pool::from_raw) or
@@ -145,5 +145,69 @@ impl<R: Registrar> fmt::Debug for Buffer<R> {
         let mut buffer = f.debug_struct("Buffer");
         buffer.field("start", &self.start).field("len", &self.len);
         buffer.field("capacity", &self.capacity()).finish()
+    }
+}
+
+/// A read-only part of a frozen [`Buffer`], with its key. Clones share the buffer, which goes back
+/// to its pool with the last of them.
+pub struct Slice<R: Registrar> {
+    buffer: Arc<Buffer<R>>,
+    range: Range<usize>,
+}
+
+impl<R: Registrar> Slice<R> {
+    /// The key of the region that the slice lies in.
+    #[inline]
+    pub fn key(&self) -> &R::Key {
+        self.buffer.key()
+    }
+
+    /// A part of the slice, with no copy.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len(),
+        };
+        if start > end || end > self.len() {
+            let len = self.len();
+            return Err(Error::invalid(format!(
+                "cannot cut {start}..{end} from a slice of {len} bytes. Stay within 0..{len}."
+            )));
+        }
+        let base = self.range.start;
+        Ok(Self { buffer: self.buffer.clone(), range: base + start..base + end })
+    }
+}
+
+impl<R: Registrar> Clone for Slice<R> {
+    fn clone(&self) -> Self {
+        Self { buffer: self.buffer.clone(), range: self.range.clone() }
+    }
+}
+
+impl<R: Registrar> Deref for Slice<R> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.buffer[self.range.clone()]
+    }
+}
+
+impl<R: Registrar> AsRef<[u8]> for Slice<R> {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl<R: Registrar> fmt::Debug for Slice<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Slice").field("start", &self.as_ptr()).field("len", &self.len()).finish()
     }
 }

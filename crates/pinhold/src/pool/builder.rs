@@ -1,55 +1,39 @@
-//! A pool's settings, and checking them.
+//! Building a pool, and checking what the caller asks for.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::Pool;
 use super::classes::{self, MAX_CLASSES};
+use super::front::Pool;
+use super::plan::PoolSettings;
 use super::stock::Stock;
 use crate::domain::Order;
 use crate::memory::per_thread::Current;
 use crate::memory::placement;
 use crate::{Access, ByteSize, Domain, Error, HugePages, Registrar, Result};
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Settings {
-    pub(super) access: Access,
-    pub(super) node: Option<u32>,
-    pub(super) huge_pages: HugePages,
-    pub(super) temporary: bool,
-    pub(super) keep_keys: bool,
-    pub(super) zeroed: bool,
-    pub(super) checked: bool,
-    pub(super) wipe_on_fork: bool,
-}
-
 /// The settings of a [`Pool`].
 #[must_use]
 pub struct PoolBuilder<R: Registrar> {
     domain: Domain<R>,
-    settings: Settings,
+    settings: PoolSettings,
     classes: Vec<(usize, usize)>,
     preallocate: Vec<(usize, usize)>,
     reserve: usize,
 }
 
-impl<R: Registrar> PoolBuilder<R> {
-    pub(super) fn new(domain: &Domain<R>) -> Self {
-        let settings = Settings {
-            access: Access::LOCAL_WRITE,
-            node: None,
-            huge_pages: HugePages::default(),
-            temporary: true,
-            keep_keys: false,
-            zeroed: false,
-            checked: false,
-            wipe_on_fork: false,
-        };
+impl<R: Registrar> Pool<R> {
+    /// Starts to build a pool in `domain`.
+    pub fn builder(domain: &Domain<R>) -> PoolBuilder<R> {
+        let access = Access::LOCAL_WRITE;
+        let settings = PoolSettings { access, temporary: true, ..PoolSettings::default() };
         let (classes, preallocate) = Default::default();
-        Self { domain: domain.clone(), settings, classes, preallocate, reserve: 0 }
+        PoolBuilder { domain: domain.clone(), settings, classes, preallocate, reserve: 0 }
     }
+}
 
+impl<R: Registrar> PoolBuilder<R> {
     /// Adds a class of at most `count` buffers; `usize::MAX` leaves that to the budget. A pool
     /// that is given any class has no default ones.
     ///
@@ -95,7 +79,7 @@ impl<R: Registrar> PoolBuilder<R> {
         self
     }
 
-    /// Binds all slabs to this NUMA node. By default each thread gets buffers on its own.
+    /// Binds all slabs to this NUMA node. By default each thread gets buffers on its own node.
     pub fn node(mut self, node: u32) -> Self {
         self.settings.node = Some(node);
         self
@@ -227,9 +211,9 @@ impl<R: Registrar> PoolBuilder<R> {
         stock.account.claim_reserve(self.reserve)?;
         Current::refresh();
         for (class, count) in self.counts(&stock)? {
-            stock.preallocate(class, count)?;
+            stock.add_preallocated(class, count)?;
         }
-        // Only now, or it could give up one preallocated class to make room for the next.
+        // As a tenant any earlier, the pool could give up one preallocated class for the next.
         device.budget.add_tenant(Order::Last, Arc::downgrade(&stock) as _);
         Ok(pool)
     }

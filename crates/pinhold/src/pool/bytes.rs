@@ -3,25 +3,25 @@
 use bytes::buf::UninitSlice;
 use bytes::{BufMut, Bytes};
 
-use super::{Buffer, Slice};
+use super::buffer::{Buffer, Slice};
 use crate::Registrar;
 
-/// No copy. [`Domain::lookup`](crate::Domain::lookup) still finds the key.
+/// Nothing is copied, and [`Domain::lookup`](crate::Domain::lookup) still finds the key.
 impl<R: Registrar> From<Buffer<R>> for Bytes {
     fn from(buffer: Buffer<R>) -> Self {
         Self::from_owner(buffer)
     }
 }
 
-/// No copy.
+/// Nothing is copied.
 impl<R: Registrar> From<Slice<R>> for Bytes {
     fn from(slice: Slice<R>) -> Self {
         Self::from_owner(slice)
     }
 }
 
-/// It appends, up to the capacity, so [`Buffer::clear`] a new buffer first.
-// SAFETY: the chunk is all that remains, and advancing makes exactly those bytes part of it.
+/// Writes append, up to the capacity, so [`Buffer::clear`] a new buffer first.
+// SAFETY: the chunk is all that remains, and advancing adds exactly those bytes to the buffer.
 unsafe impl<R: Registrar> BufMut for Buffer<R> {
     fn remaining_mut(&self) -> usize {
         self.capacity() - self.len()

@@ -1,50 +1,58 @@
-//! Checked mode: it poisons free buffers and knows which ones are out. The gates stay closed, so
-//! all of this runs under the pool's lock.
+//! Checked mode, which poisons a slab's free buffers and notes which ones are out. A checked
+//! pool's gates stay closed, so all of this runs under the pool's lock.
 
 use std::slice;
 
-use super::books::{Locked, Slab};
-use super::entry::Entry;
-use super::stock::Stock;
+use super::id::BufferId;
+use super::slab::PoolSlab;
 use crate::runtime::callback::say;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 const POISON: u8 = 0xDB;
 
-/// Which of a slab's buffers are out. It is empty unless the pool is checked.
-pub(super) type InUse = Box<[bool]>;
-
-impl Stock {
+impl PoolSlab {
     /// Prepares a new slab whose first `keep` buffers go straight to a caller.
-    pub(super) fn start_checking(&self, slab: &mut Slab, keep: usize) {
-        slab.in_use = (0..slab.buffers).map(|index| index < keep).collect();
-        let size = self.bins[slab.bin].size;
+    pub(super) fn start_checking(&mut self, keep: usize) {
+        self.in_use = (0..self.buffers).map(|index| index < keep).collect();
+        let (first, free) = (self.share.first_byte(), self.buffers - keep);
         // SAFETY: the slab is new, so nobody else uses these buffers.
-        unsafe {
-            slab.share
-                .first_byte()
-                .add(keep * size)
-                .write_bytes(POISON, (slab.buffers - keep) * size)
-        };
+        unsafe { first.add(keep * self.size).write_bytes(POISON, free * self.size) };
         if keep > 0 {
-            say!(Trace, "get {:p}", slab.share.first_byte());
+            say!(Trace, "get {first:p}");
         }
     }
 
-    /// Looks at a slab's free buffers. The caller has the pool's lock.
-    pub(super) fn check_slab(&self, slab: &Slab) -> Result<()> {
-        let size = self.bins[slab.bin].size;
-        let mut free = slab.in_use.iter().enumerate().filter(|(_, out)| !**out);
-        free.try_for_each(|(index, _)| {
-            check_poison(Entry::new(slab.share.region(), index * size), size)
-        })
+    /// Looks for a write to any of the slab's free buffers.
+    pub(super) fn check_free(&self) -> Result<()> {
+        let mut free = (0..self.in_use.len()).filter(|&index| !self.in_use[index]);
+        free.try_for_each(|index| check_poison(self.buffer(index), self.size))
+    }
+
+    /// Marks a free buffer as out, unless something has written to it.
+    pub(super) fn check_out(&mut self, id: BufferId, zeroed: bool) -> Result<()> {
+        check_poison(id, self.size)?;
+        self.in_use[id.index(self.size)] = true;
+        if zeroed {
+            // SAFETY: the buffer was just taken, and has this size.
+            unsafe { id.start().write_bytes(0, self.size) };
+        }
+        say!(Trace, "get {:p}", id.start());
+        Ok(())
+    }
+
+    /// Marks a buffer that is out as free, and poisons it.
+    pub(super) fn check_in(&mut self, id: BufferId) {
+        self.in_use[id.index(self.size)] = false;
+        // SAFETY: the caller has given the buffer up, and it has this size.
+        unsafe { id.start().write_bytes(POISON, self.size) };
+        say!(Trace, "put {:p}", id.start());
     }
 }
 
-/// Finds a write to a free buffer, and poisons it again so that it is reported once.
-fn check_poison(entry: Entry, size: usize) -> Result<()> {
+/// Finds a write to a free buffer, and poisons the buffer again to report that only once.
+fn check_poison(id: BufferId, size: usize) -> Result<()> {
     // SAFETY: the buffer is free and the pool is locked, so no correct program touches it.
-    let bytes = unsafe { slice::from_raw_parts_mut(entry.start().as_ptr(), size) };
+    let bytes = unsafe { slice::from_raw_parts_mut(id.start().as_ptr(), size) };
     // The fold has no early exit, so it is vectorised.
     if bytes.iter().fold(0, |changed, byte| changed | (byte ^ POISON)) == 0 {
         return Ok(());
@@ -55,65 +63,16 @@ fn check_poison(entry: Entry, size: usize) -> Result<()> {
         "write after free: byte {offset} of the {} buffer at {:p} changed while it was free. Keep \
          each buffer until its I/O has completed.",
         ByteSize(size),
-        entry.start()
+        id.start()
     );
     Err(Error::new(ErrorKind::Corrupt, message))
 }
 
-pub(super) fn double_free(entry: Entry) -> Error {
-    let start = entry.start();
-    let message = format!("double free: the buffer at {start:p} is free already. Free it once.");
-    Error::new(ErrorKind::Corrupt, message)
-}
-
-impl Locked<'_> {
-    /// The buffer's size, 0 if it is temporary, and whether it is out.
-    fn in_use(&mut self, entry: Entry) -> Option<(usize, &mut bool)> {
-        let slab = self.books.slabs.get_mut(&entry.slab())?;
-        let size = self.stock.bins[slab.bin].size;
-        Some((size, slab.in_use.get_mut(entry.offset() / size.max(1))?))
-    }
-
-    pub(super) fn is_out(&mut self, entry: Entry) -> bool {
-        self.in_use(entry).is_some_and(|(_, out)| *out)
-    }
-
-    pub(super) fn check_out(&mut self, entry: Entry) -> Result<()> {
-        let zeroed = self.stock.settings.zeroed;
-        let (size, out) = self.in_use(entry).expect("a free buffer has a slab");
-        check_poison(entry, size)?;
-        *out = true;
-        if zeroed {
-            // SAFETY: the buffer was just taken, and is this long.
-            unsafe { entry.start().write_bytes(0, size) };
-        }
-        say!(Trace, "get {:p}", entry.start());
-        Ok(())
-    }
-
-    /// Returns whether the buffer was out.
-    pub(super) fn check_in(&mut self, entry: Entry) -> bool {
-        let Some((size, out @ true)) = self.in_use(entry) else {
-            self.note_fault(&double_free(entry));
-            return false;
-        };
-        *out = false;
-        // SAFETY: the caller has given the buffer up, and it is this long.
-        unsafe { entry.start().write_bytes(POISON, size) };
-        say!(Trace, "put {:p}", entry.start());
-        true
-    }
-
-    pub(super) fn note_fault(&mut self, error: &Error) {
-        say!(Error, "{error}");
-        self.books.fault.get_or_insert_with(|| error.to_string());
-    }
-
-    /// Reports a fault that was caught earlier, or else looks at every free buffer.
-    pub(super) fn check(&mut self) -> Result<()> {
-        if let Some(message) = self.books.fault.take() {
-            return Err(Error::new(ErrorKind::Corrupt, message));
-        }
-        self.books.slabs.values().try_for_each(|slab| self.stock.check_slab(slab))
-    }
+/// Returns the buffer's slab, or reports a double free if the slab is gone or the buffer is free.
+pub(super) fn ensure_out(slab: Option<&mut PoolSlab>, id: BufferId) -> Result<&mut PoolSlab> {
+    slab.filter(|slab| slab.in_use.get(id.index(slab.size)) == Some(&true)).ok_or_else(|| {
+        let at = id.start();
+        let message = format!("double free: the buffer at {at:p} is free already. Free it once.");
+        Error::new(ErrorKind::Corrupt, message)
+    })
 }

@@ -1,6 +1,6 @@
 //! Size classes, and finding the one for a length.
 
-use super::entry::GRAIN;
+use super::id::GRAIN;
 use crate::sys::{out_of_line, page_size};
 
 pub(super) const MAX_CLASSES: usize = 128;
@@ -8,19 +8,19 @@ pub(super) const MAX_CLASSES: usize = 128;
 const SMALL: usize = 4096;
 /// The table covers lengths up to this, which is also the largest default class.
 const TABLED: usize = 4 << 20;
-/// It has a place for each grain up to this, and for each 4 KiB above.
+/// The table has a place for each grain up to this, and for each 4 KiB above.
 const FINE: usize = 64 << 10;
 /// The place of a length above `FINE` is this much more than its count of 4 KiB.
 const COARSE: usize = FINE / GRAIN - FINE / SMALL;
 const PLACES: usize = COARSE + TABLED / SMALL + 1;
 
-/// A multiple of 64 bytes below 4 KiB, and of a page from there.
+/// Rounds a size up, to a multiple of 64 bytes below 4 KiB and of a page from there.
 pub(super) fn round(size: usize) -> Option<usize> {
     let fine = size.checked_next_multiple_of(GRAIN)?;
     if fine < SMALL { Some(fine) } else { fine.checked_next_multiple_of(page_size()) }
 }
 
-/// From 16 KiB up there are four to each doubling, so none is over 25% larger than a request.
+/// From 16 KiB up, each doubling has four classes, so a buffer is at most 25% above its request.
 pub(super) fn default_sizes() -> impl Iterator<Item = usize> {
     let quarters = (14..TABLED.ilog2()).flat_map(|power| (5..=8).map(move |n| n << (power - 2)));
     [512, 1024, 1536, 2048, 3072, 4096, 8192, 12288, 16384].into_iter().chain(quarters)
@@ -40,8 +40,8 @@ impl ClassTable {
         }))
     }
 
-    /// A mix of lengths can cost a mispredicted branch only if some are above 64 KiB, where that
-    /// is nothing beside their I/O.
+    /// A mix of lengths can cost a mispredicted branch only if some are above 64 KiB, and the I/O
+    /// of such buffers costs far more.
     #[inline(always)]
     #[expect(clippy::manual_div_ceil, reason = "it guards against an overflow that cannot happen")]
     pub(super) fn get(&self, len: usize) -> Option<u8> {

@@ -1,21 +1,20 @@
-//! The free buffers that all threads share: lock-free stacks of batches.
+//! The free buffers that all threads share: Treiber stacks of batches, which are the magazines.
 //!
-//! A batch is a node with room for a fixed number of entries. A *link* is a node's number and how
-//! many of its entries are valid. A stack's head is a link with a count of changes, so one exchange
-//! can take part of a batch, and a thread that was delayed cannot mistake a later head for the one
-//! that it read, unless exactly a multiple of 2^31 changes passed meanwhile.
+//! A batch is a node with room for a fixed number of ids. A *link* is a node's number and how many
+//! of its ids are valid, so one exchange can take part of a batch. A stack's head is a link with an
+//! ABA tag, which fools a delayed thread only after an exact multiple of 2^31 changes.
 //!
-//! Nodes are used again but not freed, so a delayed thread reads stale entries at worst, and its
+//! Nodes are used again but not freed, so a delayed thread reads stale ids at worst, and its
 //! exchange then fails.
 
 use std::ptr;
 
-use super::entry::Entry;
+use super::id::BufferId;
 use crate::sys::sync::Padded;
-use crate::sys::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::sys::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
-/// The most entries in a batch.
+/// The most ids in a batch.
 pub(super) const MAX_BATCH: usize = 64;
 
 const NODE_BITS: u32 = if cfg!(loom) { 3 } else { 26 };
@@ -31,12 +30,16 @@ fn parts(link: u64) -> (usize, usize) {
     ((link & LINK) as usize >> COUNT_BITS, link as usize % (1 << COUNT_BITS))
 }
 
-/// Buffers that were never handed out are kept apart, and go last and singly. So the number of
-/// all others is the most that were ever in use, and new slabs stay idle if they can.
+/// Fresh buffers, which were never handed out, are taken last and one at a time. So the count of
+/// all other buffers is the most that were ever in use, and new slabs stay idle if they can.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Shelf {
     Returned,
     Fresh,
+}
+
+impl Shelf {
+    pub(super) const BOTH: [Self; 2] = [Self::Returned, Self::Fresh];
 }
 
 #[derive(Default)]
@@ -52,7 +55,7 @@ struct Heads {
 pub(super) struct Depot {
     heads: Padded<Heads>,
     batch: usize,
-    /// Part `k` points to the nodes from `2^k` up. A node is its link to the next, then entries.
+    /// Part `k` points to the nodes from `2^k` up. A node is its link to the next, then ids.
     directory: [AtomicPtr<AtomicPtr<AtomicU64>>; NODE_BITS as usize],
 }
 
@@ -82,7 +85,7 @@ impl Depot {
         self.heads.lens[shelf as usize].load(Relaxed)
     }
 
-    /// The directory's entry for a node whose part exists.
+    /// Where the directory points to `node`. The node's part must exist.
     fn place(&self, node: usize) -> &AtomicPtr<AtomicU64> {
         let part = node.ilog2() as usize;
         // SAFETY: the part has `2^part` places, and lives as long as `self`. Acquire: pairs with
@@ -99,42 +102,42 @@ impl Depot {
 
     #[cold]
     fn new_node(&self) -> usize {
-        // Relaxed: it only has to be unique.
+        // Relaxed: the number only has to be unique.
         let node = self.heads.nodes.fetch_add(1, Relaxed) + 1;
         let (part, len) = (&self.directory[node.ilog2() as usize], 1 << node.ilog2());
-        // Acquire and AcqRel: the part's zeroes come before its use.
-        if part.load(Acquire).is_null() {
+        // Release: publishes the part to `place`. Relaxed: a pointer read here is not followed.
+        if part.load(Relaxed).is_null() {
             let new = leak(len);
-            if part.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire).is_err() {
-                // SAFETY: it was never shared.
+            if part.compare_exchange(ptr::null_mut(), new, Release, Relaxed).is_err() {
+                // SAFETY: the new part was never shared.
                 drop(unsafe { reclaim(new, len) });
             }
         }
-        // Relaxed: `push` publishes it.
+        // Relaxed: `push` publishes the node.
         self.place(node).store(leak(1 + self.batch), Relaxed);
         node
     }
 
     fn push(&self, head: &AtomicU64, node: usize, count: usize) {
         let next = self.node(node).0;
-        // Release: publishes the node to `pop`. The link is Relaxed because this covers it.
+        // Release: publishes the node to `pop`. That covers the Relaxed store of the link.
         let _ = head.fetch_update(Release, Relaxed, |old| {
             next.store(old & LINK, Relaxed);
             Some((old | LINK).wrapping_add(1) | link(node, count))
         });
     }
 
-    /// Takes entries from the top node. Returns how many, and the node if that emptied it.
-    fn pop(&self, head: &AtomicU64, out: &mut [Entry]) -> Option<(usize, Option<usize>)> {
+    /// Takes ids from the top node. Returns how many, and the node if that emptied it.
+    fn pop(&self, head: &AtomicU64, out: &mut [BufferId]) -> Option<(usize, Option<usize>)> {
         let mut result = None;
-        // Acquire: pairs with `push`. Release: these reads come before the node is filled again,
-        // by a thread that takes the rest of it. The node's words are Relaxed because of both.
-        let changed = head.fetch_update(AcqRel, Acquire, |old| {
+        // Acquire: pairs with `push`, and the exchange succeeds only on a head that was so loaded.
+        // Release: these Relaxed reads come before a thread takes the rest and refills the node.
+        let changed = head.fetch_update(Release, Acquire, |old| {
             let (node, count) = Some(parts(old)).filter(|&(node, _)| node != 0)?;
-            let (next, entries) = self.node(node);
+            let (next, ids) = self.node(node);
             let left = count.saturating_sub(out.len());
-            for (to, from) in out.iter_mut().zip(&entries[left..count]) {
-                *to = Entry(from.load(Relaxed));
+            for (to, from) in out.iter_mut().zip(&ids[left..count]) {
+                *to = BufferId(from.load(Relaxed));
             }
             result = Some((count - left, (left == 0).then_some(node)));
             let top = if left == 0 { next.load(Relaxed) } else { link(node, left) };
@@ -143,54 +146,55 @@ impl Depot {
         changed.ok().and(result)
     }
 
-    pub(super) fn give(&self, shelf: Shelf, entries: &[Entry]) {
-        self.heads.lens[shelf as usize].fetch_add(entries.len(), Relaxed);
-        for batch in entries.chunks(self.batch) {
+    pub(super) fn give(&self, shelf: Shelf, ids: &[BufferId]) {
+        self.heads.lens[shelf as usize].fetch_add(ids.len(), Relaxed);
+        for batch in ids.chunks(self.batch) {
             let spare = self.pop(&self.heads.spare, &mut []).and_then(|(_, node)| node);
             let node = spare.unwrap_or_else(|| self.new_node());
             for (to, from) in self.node(node).1.iter().zip(batch) {
-                // Relaxed: `push` publishes it.
+                // Relaxed: `push` publishes the node.
                 to.store(from.0, Relaxed);
             }
             self.push(&self.heads.shelves[shelf as usize], node, batch.len());
         }
     }
 
-    /// Takes up to one batch, and at most what `out` holds. Returns the part of `out` that it filled.
-    pub(super) fn take<'a>(&self, shelf: Shelf, out: &'a mut [Entry]) -> &'a [Entry] {
+    /// Takes up to one batch into `out`. Returns the part of `out` that it filled.
+    pub(super) fn take<'a>(&self, shelf: Shelf, out: &'a mut [BufferId]) -> &'a [BufferId] {
         self.take_and(shelf, out, |_| ())
     }
 
-    /// The same, and what was taken stays counted here until `arrive` has run on it.
+    /// Like `take`, but the ids stay counted here until `arrive` has run on them.
     pub(super) fn take_and<'a>(
         &self,
         shelf: Shelf,
-        out: &'a mut [Entry],
-        arrive: impl FnOnce(&[Entry]),
-    ) -> &'a [Entry] {
+        out: &'a mut [BufferId],
+        arrive: impl FnOnce(&[BufferId]),
+    ) -> &'a [BufferId] {
         let Some((count, emptied)) = self.pop(&self.heads.shelves[shelf as usize], out) else {
             return &[];
         };
         arrive(&out[..count]);
-        self.heads.lens[shelf as usize].fetch_sub(count, Relaxed);
+        let len = self.heads.lens[shelf as usize].fetch_sub(count, Relaxed);
+        debug_assert!(len >= count, "a depot gave more buffers than it was given");
         if let Some(node) = emptied {
             self.push(&self.heads.spare, node, 0);
         }
         &out[..count]
     }
 
-    /// Gives one entry without starting a node for it, if the top one has room. Meanwhile that
+    /// Gives one id, and adds it to the top batch if that has room. Meanwhile the top
     /// batch is out of sight, so only the holder of the pool's lock may do this.
-    pub(super) fn give_one(&self, entry: Entry) {
-        let mut batch = [Entry::default(); MAX_BATCH + 1];
+    pub(super) fn give_one(&self, id: BufferId) {
+        let mut batch = [BufferId::default(); MAX_BATCH + 1];
         let count = self.take(Shelf::Returned, &mut batch).len();
-        batch[count] = entry;
+        batch[count] = id;
         self.give(Shelf::Returned, &batch[..=count]);
     }
 
     /// Takes everything, in the order in which it was given.
-    pub(super) fn take_all(&self, shelf: Shelf) -> Vec<Entry> {
-        let (mut all, mut batch) = (Vec::new(), [Entry::default(); MAX_BATCH]);
+    pub(super) fn take_all(&self, shelf: Shelf) -> Vec<BufferId> {
+        let (mut all, mut batch) = (Vec::new(), [BufferId::default(); MAX_BATCH]);
         while let taken @ [_, ..] = self.take(shelf, &mut batch) {
             all.extend(taken.iter().rev());
         }
@@ -206,8 +210,7 @@ impl Drop for Depot {
             if !first.is_null() {
                 // SAFETY: `new_node` leaked the part with this length.
                 let places = unsafe { reclaim(first, 1 << part) };
-                for node in places.iter().map(|place| place.load(Relaxed)).filter(|n| !n.is_null())
-                {
+                for node in places.iter().map(|at| at.load(Relaxed)).filter(|n| !n.is_null()) {
                     // SAFETY: `new_node` leaked the node with this length.
                     drop(unsafe { reclaim(node, 1 + self.batch) });
                 }
@@ -223,10 +226,10 @@ mod tests {
     #[test]
     fn a_batch_is_counted_until_it_has_arrived() {
         let depot = Depot::new(2);
-        depot.give(Shelf::Returned, &[1, 2, 3, 4].map(Entry));
+        depot.give(Shelf::Returned, &[1, 2, 3, 4].map(BufferId));
         let mut on_the_way = 0;
-        let mut out = [Entry::default(); 2];
+        let mut out = [BufferId::default(); 2];
         depot.take_and(Shelf::Returned, &mut out, |_| on_the_way = depot.len(Shelf::Returned));
-        assert_eq!((out, on_the_way, depot.len(Shelf::Returned)), ([3, 4].map(Entry), 4, 2));
+        assert_eq!((out, on_the_way, depot.len(Shelf::Returned)), ([3, 4].map(BufferId), 4, 2));
     }
 }

@@ -1,7 +1,8 @@
-//! What lets another thread take a thread's stacks, at the price of two plain stores to the owner.
+//! An asymmetric Dekker lock on one thread's stacks, which costs the owner two plain stores.
 //!
-//! The owner says that it is inside, then looks whether the gate is open. Whoever closes the gate
-//! runs the heavy barrier, then waits until the owner is not inside. One of them must see the other.
+//! The owner stores that it is inside, runs the light barrier, and loads whether the gate is open.
+//! A closer stores that the gate is closed, runs the heavy barrier, and waits until the owner is
+//! outside. One must see the other's store. An owner that finds its gate closed does not wait.
 
 use crate::runtime::barrier;
 use crate::sys::sync::atomic::AtomicU32;
@@ -10,7 +11,7 @@ use crate::sys::sync::yield_now;
 
 const CLOSED: u32 = 0;
 const OPEN: u32 = 1;
-/// Open, but without `membarrier`: the owner needs a real fence.
+/// The gate is open, but there is no `membarrier`, so the owner needs a real fence.
 const FENCED: u32 = 2;
 
 /// All zeroes is a closed gate.
@@ -34,7 +35,8 @@ impl Drop for Pass<'_> {
 impl Gate {
     #[inline(always)]
     fn enter_if(&self, barrier: impl FnOnce(), open: impl FnOnce(u32) -> bool) -> Option<Pass<'_>> {
-        // Relaxed: the barrier orders it before the load.
+        debug_assert_eq!(self.inside.load(Relaxed), 0, "a thread is inside this gate already");
+        // Relaxed: the barrier orders this store before the load.
         self.inside.store(1, Relaxed);
         let pass = Pass(&self.inside);
         barrier();
@@ -42,23 +44,23 @@ impl Gate {
         open(self.mode.load(Acquire)).then_some(pass)
     }
 
-    /// The owner's way in, for hot paths.
+    /// Lets the owner in without a real fence, if the gate allows that.
     #[inline(always)]
     pub(super) fn try_enter(&self) -> Option<Pass<'_>> {
         self.enter_if(barrier::light, |mode| mode == OPEN)
     }
 
-    /// The owner's way in, which fails only if the gate is closed.
+    /// Lets the owner in, unless the gate is closed.
     pub(super) fn enter(&self) -> Option<Pass<'_>> {
         self.try_enter().or_else(|| self.enter_if(barrier::full, |mode| mode != CLOSED))
     }
 
-    /// Closes the gates, and returns once no owner is inside. Closing and opening take turns,
-    /// under the pool's lock.
+    /// Closes the gates, and returns once no owner is inside. The caller holds a lock that all
+    /// closing and opening takes.
     pub(super) fn close_all<'a>(gates: impl Iterator<Item = &'a Self> + Clone) {
         let mut needs_heavy = false;
         for gate in gates.clone() {
-            // Relaxed: the barrier below orders it before the wait.
+            // Relaxed: the barrier below orders this store before the wait.
             needs_heavy |= gate.mode.swap(CLOSED, Relaxed) == OPEN;
         }
         if needs_heavy {
@@ -84,7 +86,29 @@ impl Gate {
     }
 
     pub(super) fn open(&self, asymmetric: bool) {
+        debug_assert_eq!(self.mode.load(Relaxed), CLOSED, "the gate is open already");
         // Release: pairs with `enter_if`.
         self.mode.store(if asymmetric { OPEN } else { FENCED }, Release);
+    }
+}
+
+#[cfg(all(test, debug_assertions, not(loom)))]
+mod tests {
+    use super::Gate;
+
+    #[test]
+    #[should_panic = "inside this gate already"]
+    fn a_gate_is_not_entered_twice() {
+        let gate = Gate::default();
+        gate.open(true);
+        let _passes = [gate.enter(), gate.enter()];
+    }
+
+    #[test]
+    #[should_panic = "open already"]
+    fn opening_and_closing_take_turns() {
+        let gate = Gate::default();
+        gate.open(true);
+        gate.open(false);
     }
 }

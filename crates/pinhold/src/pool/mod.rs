@@ -1,9 +1,17 @@
 //! Pools of registered buffers.
 //!
-//! A *slab* is whole pages, registered once and cut into buffers of one *class*. A free buffer is
-//! an *entry* in a thread's own *stack*, or in the shared *depot* of its *bin*, which is its class
-//! on its NUMA node. Threads trade batches with the depot, inside their *gate*. Whoever needs to
-//! know exactly what is free takes the lock on the *books* and closes the gates.
+//! A *slab* is whole pages, registered once and cut into buffers of one size *class*. A *bin* is a
+//! class on one NUMA node. As in Bonwick's magazines, each thread keeps a *stack* of free buffers
+//! for each bin, and trades batches with the bin's *depot*. A thread does both inside its *gate*.
+//! To know exactly what is free, a thread locks the pool's *books* and closes all gates.
+//!
+//! The layers, highest first. No file imports from a file that is named before it.
+//! - What callers see: `builder`, `front`, `bytes`, `buffer`, `stats`.
+//! - The slow ways to a buffer: `waiter`, `supply`, `turns`, `grow`.
+//! - Buffers that are out, and the hot paths: `lookup`, `lease`.
+//! - The pool's lock and its data: `books`, `invariants`, `stock`.
+//! - Slabs: `plan`, `checked`, `slab`. Waiting: `retry`, `wait`.
+//! - Parts that need no lock: `stack`, `gate`, `depot`, `classes`, `id`.
 
 mod books;
 mod buffer;
@@ -13,233 +21,27 @@ mod bytes;
 mod checked;
 mod classes;
 mod depot;
-mod entry;
+mod front;
 mod gate;
+mod grow;
+mod id;
+mod invariants;
+mod lease;
+mod lookup;
 #[cfg(all(test, loom))]
 mod loom_tests;
+mod plan;
 mod retry;
-mod slabs;
-mod slice;
+mod slab;
 mod stack;
 mod stats;
 mod stock;
 mod supply;
 mod turns;
 mod wait;
+mod waiter;
 
-use std::fmt;
-use std::future::poll_fn;
-use std::marker::PhantomData;
-use std::ptr::NonNull;
-use std::sync::Arc;
-use std::time::Duration;
-
-pub use buffer::Buffer;
+pub use buffer::{Buffer, Slice};
 pub use builder::PoolBuilder;
-pub use slice::Slice;
+pub use front::Pool;
 pub use stats::{ClassStats, PoolStats};
-use stock::{Lease, Stock};
-use wait::Waiter;
-
-use crate::domain::checked_range;
-use crate::registrar::Typed;
-use crate::{Domain, Error, Registrar, Result};
-
-/// Registered buffers in size classes, which any thread takes and returns without a lock. Clones
-/// are the same pool.
-///
-/// It starts empty, grows within its domain's budget, and gives idle slabs back under pressure.
-/// When the last clone is dropped, buffers that are still out are logged, and stay valid.
-///
-/// ```
-/// use pinhold::{Domain, Pool, registrar::Mlock};
-///
-/// let domain = Domain::builder(Mlock::new()).build()?;
-/// let pool = Pool::builder(&domain).build()?;
-/// let mut buffer = pool.get(5)?;
-/// buffer.copy_from_slice(b"hello");
-/// assert_eq!(buffer.capacity(), 512);
-/// # Ok::<(), pinhold::Error>(())
-/// ```
-pub struct Pool<R: Registrar> {
-    stock: Arc<Stock>,
-    /// Counts the clones alone. Others hold the stock too, for moments or until buffers are back.
-    clones: Arc<LastClone>,
-    _registrar: Typed<R>,
-}
-
-struct LastClone(Arc<Stock>);
-
-impl Drop for LastClone {
-    fn drop(&mut self) {
-        if self.0.device().made_in.is_current() {
-            self.0.tear_down();
-        } else {
-            // Inherited buffers may still point into it, and its lock may be held for good.
-            std::mem::forget(self.0.clone());
-        }
-    }
-}
-
-impl<R: Registrar> Pool<R> {
-    /// Starts to build a pool in `domain`.
-    pub fn builder(domain: &Domain<R>) -> PoolBuilder<R> {
-        PoolBuilder::new(domain)
-    }
-
-    /// # Safety
-    ///
-    /// The stock's registrar is an `R`.
-    unsafe fn new(stock: Arc<Stock>) -> Self {
-        Self { clones: Arc::new(LastClone(stock.clone())), stock, _registrar: PhantomData }
-    }
-
-    #[inline(always)]
-    fn get_or(&self, len: usize, slow: impl FnOnce(&Stock) -> Result<Lease>) -> Result<Buffer<R>> {
-        let lease = match self.stock.pop(len) {
-            Some(lease) => lease,
-            None => slow(&self.stock)?,
-        };
-        // SAFETY: the lease was just taken from this pool, for `len`.
-        Ok(unsafe { Buffer::new(lease, len) })
-    }
-
-    /// For `libpinhold`, and not a part of the API: the hot path of [`Pool::get`] alone.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn attempt(&self, len: usize) -> Option<Buffer<R>> {
-        // SAFETY: the lease was just taken from this pool, for `len`.
-        self.stock.pop(len).map(|lease| unsafe { Buffer::new(lease, len) })
-    }
-
-    /// A buffer of `len` bytes. It may register memory, and fails at once if there is no room.
-    #[inline(always)]
-    pub fn get(&self, len: usize) -> Result<Buffer<R>> {
-        self.get_or(len, |stock| stock.get_slow(len))
-    }
-
-    /// A buffer that is registered and free already, or else a
-    /// [`WouldBlock`](crate::ErrorKind::WouldBlock) error that costs no allocation.
-    ///
-    /// It never calls the registrar, and waits for neither it nor a free. To reach a buffer in
-    /// another thread's stack, it takes the pool's lock for a few microseconds.
-    #[inline(always)]
-    pub fn try_get(&self, len: usize) -> Result<Buffer<R>> {
-        self.get_or(len, |stock| stock.try_get_slow(len))
-    }
-
-    /// Like [`Pool::get`], but waits up to `timeout` for room. Waiters are served in order, and
-    /// while one needs budget, later requests stand behind it. What can never fit fails at once.
-    #[inline]
-    pub fn get_timeout(&self, len: usize, timeout: Duration) -> Result<Buffer<R>> {
-        self.get_or(len, |stock| Waiter::new(stock, len).block(timeout))
-    }
-
-    /// Like [`Pool::get_timeout`] with no limit, on any runtime. Dropping the future loses nothing.
-    /// A poll may register memory.
-    pub async fn get_async(&self, len: usize) -> Result<Buffer<R>> {
-        if let Some(buffer) = self.attempt(len) {
-            return Ok(buffer);
-        }
-        let mut waiter = Waiter::new(&self.stock, len);
-        // SAFETY: the lease was just taken from this pool, for `len`.
-        let buffer = |lease| unsafe { Buffer::new(lease, len) };
-        poll_fn(|task| waiter.poll_task(task.waker()).map_ok(buffer)).await
-    }
-
-    /// Whether a registered buffer for `len` bytes is free right now. It is only a hint, since
-    /// another thread may take it.
-    pub fn has_free(&self, len: usize) -> bool {
-        let stock = &self.stock;
-        stock.device().made_in.is_current() && stock.seems_free(stock.class_of(len))
-    }
-
-    /// [`Pool::get`], for a caller that keeps only the address. [`Domain::lookup`] gives the key.
-    pub fn alloc_raw(&self, len: usize) -> Result<NonNull<u8>> {
-        self.get(len).map(Buffer::into_raw)
-    }
-
-    /// Takes back the buffer that starts at `start`, with its whole capacity as its length. An
-    /// address that starts none of this pool's buffers is an error.
-    ///
-    /// # Safety
-    ///
-    /// If the address starts one of this pool's buffers, it came from [`Pool::alloc_raw`] or
-    /// [`Buffer::into_raw`] and has not been given back since. A checked pool catches the case that
-    /// it has, as long as the buffer is still free.
-    pub unsafe fn from_raw(&self, start: NonNull<u8>) -> Result<Buffer<R>> {
-        let stock = &self.stock;
-        stock.device().check_process()?;
-        let range = checked_range(start.as_ptr(), 1)?;
-        let slab = stock.domain.find(&range, |held| stock.bin_index(held.tag()).is_some());
-        let lease = slab.as_ref().and_then(|slab| stock.buffer_at(slab, range.start));
-        let lease = lease.ok_or_else(|| {
-            Error::invalid(format!(
-                "foreign pointer: none of this pool's buffers starts at {start:p}. Give back the \
-                 address that the pool gave, to that pool, once."
-            ))
-        })?;
-        if stock.settings.checked && !stock.books().is_out(lease.entry) {
-            return Err(checked::double_free(lease.entry));
-        }
-        // SAFETY: the buffer is this pool's, and by the contract the caller's.
-        Ok(unsafe { Buffer::new(lease, lease.capacity()) })
-    }
-
-    /// Returns the buffer that starts at `start` to the pool.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Pool::from_raw`].
-    pub unsafe fn free_raw(&self, start: NonNull<u8>) -> Result<()> {
-        // SAFETY: the caller keeps the same contract.
-        unsafe { self.from_raw(start) }.map(drop)
-    }
-
-    /// Gives up every slab that has no buffer out, unless the pool keeps its keys. Returns what
-    /// they cost against the budget.
-    pub fn trim(&self) -> Result<usize> {
-        let stock = &self.stock;
-        stock.device().check_caller()?;
-        stock.device().run_deferred();
-        if stock.settings.keep_keys {
-            return Ok(0);
-        }
-        Ok(stock.device().budget.giving_up(|| {
-            let idle = stock.books().remove_idle(usize::MAX, usize::MAX);
-            let cost = books::cost_of(&idle);
-            stock.end(idle);
-            cost
-        }))
-    }
-
-    /// In a checked pool, reports a double free that a drop ran into, or a write to any buffer
-    /// that is free. Each fault is reported once.
-    pub fn check(&self) -> Result<()> {
-        self.stock.device().check_process()?;
-        if !self.stock.settings.checked {
-            return Err(Error::invalid(
-                "this pool keeps no checks. Build it with `checked(true)`.",
-            ));
-        }
-        self.stock.books().check()
-    }
-
-    /// The pool's statistics.
-    pub fn stats(&self) -> PoolStats {
-        PoolStats::of(&self.stock)
-    }
-}
-
-impl<R: Registrar> Clone for Pool<R> {
-    fn clone(&self) -> Self {
-        Self { stock: self.stock.clone(), clones: self.clones.clone(), _registrar: PhantomData }
-    }
-}
-
-impl<R: Registrar> fmt::Debug for Pool<R> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut pool = f.debug_struct("Pool");
-        pool.field("pinned_bytes", &self.stock.account.pinned()).finish_non_exhaustive()
-    }
-}

@@ -11,10 +11,10 @@ use crate::runtime::callback::{say, when_unlocked};
 use crate::runtime::fork::PerProcess;
 use crate::sys::sync::lock;
 
-/// How often such a request tries again.
+/// How often a request that the registrar refused tries again.
 pub(super) const PERIOD: Duration = Duration::from_millis(50);
 
-/// `Some` while the thread runs, which is only for as long as there are tasks to wake.
+/// The tasks to wake. It is `Some` while the timer thread runs, which ends once none is left.
 static DUE: PerProcess<Mutex<Option<Vec<Waker>>>> = PerProcess::new();
 
 /// Wakes a task within one period. The caller holds no lock.

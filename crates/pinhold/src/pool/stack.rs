@@ -1,81 +1,77 @@
-//! A thread's own free buffers.
+//! A thread's own free buffers. One array stands for the two magazines of Bonwick's design.
 
 use std::hint::assert_unchecked;
 use std::ptr::NonNull;
 
 use super::depot::{Depot, MAX_BATCH, Shelf};
-use super::entry::Entry;
 use super::gate::Gate;
+use super::id::BufferId;
 use crate::sys::sync::atomic::Ordering::Relaxed;
 use crate::sys::sync::atomic::{AtomicU32, AtomicU64};
 
-/// Two batches, so that a thread that hovers at either end does not trade on every call.
+/// A stack holds two batches, so that a thread that hovers at either end seldom trades.
 const DEPTH: usize = if cfg!(loom) { 2 } else { 2 * MAX_BATCH };
 
-/// In `Stack::hand`: no entry. So is 0, but then `push` may not leave one. Entries are larger.
+/// An empty `Stack::hand` that `push` may fill. An empty hand of 0 stays empty. All ids are larger.
 const EMPTY: u64 = 1;
 
 /// The free buffers of one bin on one thread. All zeroes is an empty stack with no room.
 ///
-/// It is changed only by its owner inside the gate, or by whoever closed the gate. The gate orders
-/// those, so every access is Relaxed; they are atomic so that statistics can read the length.
+/// Only the owner inside its gate changes a stack, or whoever closed the gate. The gate orders
+/// those, so every access is Relaxed. The fields are atomic so that statistics can read the count.
 #[repr(C)]
+#[cfg_attr(loom, derive(Default))]
 pub(super) struct Stack {
-    /// One more entry, which is tried first. A thread that gets and puts in turn uses only this,
-    /// and so no call has to wait for the last one's change to `len`.
+    /// One more id, which is tried first. A thread that gets and puts in turn uses only the hand,
+    /// so no call has to wait for the previous call's change to `len`.
     hand: AtomicU64,
     len: AtomicU32,
     /// How deep `push` may go. While it is 0, every put takes the slow path.
     room: AtomicU32,
-    entries: [AtomicU64; DEPTH],
+    ids: [AtomicU64; DEPTH],
 }
 
 impl Stack {
-    #[cfg(all(test, loom))]
-    pub(super) fn new() -> Self {
-        Self { hand: 0.into(), len: 0.into(), room: 0.into(), entries: Default::default() }
-    }
-
-    /// How many buffers it has.
+    /// How many buffers the stack has.
     pub(super) fn count(&self) -> usize {
         usize::from(self.in_hand().is_some()) + self.len()
     }
 
     #[inline(always)]
-    fn in_hand(&self) -> Option<Entry> {
-        Some(self.hand.load(Relaxed)).filter(|&word| word > EMPTY).map(Entry)
+    fn in_hand(&self) -> Option<BufferId> {
+        Some(self.hand.load(Relaxed)).filter(|&word| word > EMPTY).map(BufferId)
     }
 
     #[inline(always)]
     fn len(&self) -> usize {
         let len = self.len.load(Relaxed) as usize;
-        // SAFETY: nothing lets it grow beyond two batches, and a batch is at most half the depth.
+        // SAFETY: a stack never has more than two batches, and a batch is at most half the depth.
         unsafe { assert_unchecked(len <= DEPTH) };
         len
     }
 
     #[inline(always)]
-    pub(super) fn pop(&self) -> Option<Entry> {
-        if let Some(entry) = self.in_hand() {
+    pub(super) fn pop(&self) -> Option<BufferId> {
+        if let Some(id) = self.in_hand() {
             self.hand.store(EMPTY, Relaxed);
-            return Some(entry);
+            return Some(id);
         }
         let top = self.len().checked_sub(1)?;
         self.len.store(top as u32, Relaxed);
-        Some(Entry(self.entries[top].load(Relaxed)))
+        Some(BufferId(self.ids[top].load(Relaxed)))
     }
 
     #[inline(always)]
-    fn push_at(&self, len: usize, entry: Entry) {
-        self.entries[len].store(entry.0, Relaxed);
+    fn push_at(&self, len: usize, id: BufferId) {
+        self.ids[len].store(id.0, Relaxed);
         self.len.store(len as u32 + 1, Relaxed);
     }
 
     /// Returns whether there was room.
     #[inline(always)]
-    pub(super) fn push(&self, entry: Entry) -> bool {
+    pub(super) fn push(&self, id: BufferId) -> bool {
         if self.hand.load(Relaxed) == EMPTY {
-            self.hand.store(entry.0, Relaxed);
+            self.hand.store(id.0, Relaxed);
             return true;
         }
         let (len, room) = (self.len(), self.room.load(Relaxed) as usize);
@@ -83,7 +79,7 @@ impl Stack {
         unsafe { assert_unchecked(room <= DEPTH) };
         let fits = len < room;
         if fits {
-            self.push_at(len, entry);
+            self.push_at(len, id);
         }
         fits
     }
@@ -96,18 +92,19 @@ impl Stack {
     }
 
     /// Pushes, after giving a batch to the depot if the stack is full.
-    pub(super) fn push_or_trade(&self, entry: Entry, depot: &Depot) {
+    pub(super) fn push_or_trade(&self, id: BufferId, depot: &Depot) {
         if self.len() == 2 * depot.batch() {
             self.give_down_to(depot.batch(), depot);
         }
-        self.push_at(self.len(), entry);
+        debug_assert!(self.len() < 2 * depot.batch(), "a stack has more than two batches");
+        self.push_at(self.len(), id);
     }
 
     /// Pops, after taking a batch from the depot if the stack is empty.
-    pub(super) fn pop_or_trade(&self, depot: &Depot) -> Option<Entry> {
+    pub(super) fn pop_or_trade(&self, depot: &Depot) -> Option<BufferId> {
         if self.count() == 0 {
-            depot.take_and(Shelf::Returned, &mut [Entry::default(); MAX_BATCH], |batch| {
-                for (to, from) in self.entries.iter().zip(batch) {
+            depot.take_and(Shelf::Returned, &mut [BufferId::default(); MAX_BATCH], |batch| {
+                for (to, from) in self.ids.iter().zip(batch) {
                     to.store(from.0, Relaxed);
                 }
                 self.len.store(batch.len() as u32, Relaxed);
@@ -121,29 +118,29 @@ impl Stack {
         if self.len() > 0 {
             self.give_down_to(0, depot);
         }
-        if let Some(entry) = self.in_hand() {
-            depot.give(Shelf::Returned, &[entry]);
+        if let Some(id) = self.in_hand() {
+            depot.give(Shelf::Returned, &[id]);
             self.hand.store(EMPTY, Relaxed);
         }
     }
 
     fn give_down_to(&self, keep: usize, depot: &Depot) {
-        let mut given = [Entry::default(); DEPTH];
-        let from = &self.entries[keep..self.len()];
+        let mut given = [BufferId::default(); DEPTH];
+        let from = &self.ids[keep..self.len()];
         for (to, from) in given.iter_mut().zip(from) {
-            *to = Entry(from.load(Relaxed));
+            *to = BufferId(from.load(Relaxed));
         }
         depot.give(Shelf::Returned, &given[..from.len()]);
         self.len.store(keep as u32, Relaxed);
     }
 }
 
-/// What a thread has on one node: a gate, followed by a stack for each class, in zeroed pages of their own.
+/// One thread's gate on one node, followed by a stack for each class, in zeroed pages of their own.
 #[derive(Clone, Copy)]
-pub(super) struct Record(pub(super) NonNull<Gate>);
+pub(super) struct ThreadStacks(pub(super) NonNull<Gate>);
 
-impl Record {
-    /// Where the stack of a class lies in a record. For the number of classes, it is its size.
+impl ThreadStacks {
+    /// The offset of the stack of `class`. For the count of classes, that is the size of the whole.
     #[inline(always)]
     pub(super) const fn offset_of(class: usize) -> usize {
         size_of::<Gate>().next_multiple_of(align_of::<Stack>()) + class * size_of::<Stack>()
@@ -151,7 +148,7 @@ impl Record {
 
     /// # Safety
     ///
-    /// The record's pool lives while the result is used.
+    /// The pool that has these stacks lives while the result is used.
     #[inline(always)]
     pub(super) unsafe fn gate<'a>(self) -> &'a Gate {
         // SAFETY: the pool keeps the pages, and zeroes are a gate.
@@ -163,7 +160,21 @@ impl Record {
     /// As for `gate`, and the class is one of the pool's.
     #[inline(always)]
     pub(super) unsafe fn stack<'a>(self, class: usize) -> &'a Stack {
-        // SAFETY: the record has a stack there, and zeroes are a stack.
+        // SAFETY: the pages have a stack there, and zeroes are a stack.
         unsafe { self.0.byte_add(Self::offset_of(class)).cast().as_ref() }
+    }
+}
+
+#[cfg(all(test, debug_assertions, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[should_panic = "more than two batches"]
+    fn a_stack_keeps_within_two_batches() {
+        // SAFETY: all zeroes is a stack.
+        let stack: Stack = unsafe { std::mem::zeroed() };
+        (2..5).for_each(|id| stack.push_or_trade(BufferId(id), &Depot::new(2)));
+        stack.push_or_trade(BufferId(5), &Depot::new(1));
     }
 }

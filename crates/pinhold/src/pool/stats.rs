@@ -29,7 +29,7 @@ snapshot! {
 /// A pool's statistics. They are exact while no thread gets or puts, and close otherwise.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PoolStats {
-    /// The last is for oversize requests.
+    /// The last class is for oversize requests.
     classes: Vec<ClassStats>,
     slabs: usize,
     pinned_bytes: usize,
@@ -38,7 +38,7 @@ pub struct PoolStats {
 }
 
 impl PoolStats {
-    // Relaxed: statistics.
+    // Relaxed: the counts are only statistics.
     pub(super) fn of(stock: &Stock) -> Self {
         let classes = stock.classes.iter().enumerate().map(|(index, class)| {
             let total = class.total.load(Relaxed);
@@ -55,10 +55,10 @@ impl PoolStats {
         });
         Self {
             classes: classes.collect(),
-            slabs: stock.slabs.count.load(Relaxed),
+            slabs: stock.totals.count.load(Relaxed),
             pinned_bytes: stock.account.pinned(),
-            huge_bytes: stock.slabs.huge_bytes.load(Relaxed),
-            unbound_bytes: stock.slabs.unbound_bytes.load(Relaxed),
+            huge_bytes: stock.totals.huge_bytes.load(Relaxed),
+            unbound_bytes: stock.totals.unbound_bytes.load(Relaxed),
         }
     }
 
@@ -73,12 +73,12 @@ impl PoolStats {
         &self.classes[self.classes().partition_point(|class| class.size < len)]
     }
 
-    /// Its slabs, with one for each temporary buffer.
+    /// The pool's slabs, with one for each temporary buffer.
     pub fn slabs(&self) -> usize {
         self.slabs
     }
 
-    /// What they cost against the budget.
+    /// What the slabs cost against the budget.
     pub fn pinned_bytes(&self) -> usize {
         self.pinned_bytes
     }

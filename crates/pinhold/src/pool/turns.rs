@@ -6,17 +6,13 @@ use super::stock::Stock;
 use crate::domain::{Arrival, Need, Tenant, WaitListId};
 
 impl Stock {
-    /// What names this pool in the budget's queue.
-    pub(super) fn id(&self) -> usize {
-        ptr::from_ref(self).addr()
-    }
-
-    pub(super) fn lane(&self, class: usize) -> WaitListId {
+    pub(super) fn wait_list(&self, class: usize) -> WaitListId {
         (self.id(), class)
     }
 
-    /// Whether a free buffer of the class must be left for, or to drain for, an earlier waiter.
-    pub(super) fn must_stand_back(&self, class: usize, ticket: Arrival) -> bool {
+    /// Whether a request may not take a free buffer. Either an earlier waiter wants one of the same
+    /// class, or an earlier waiter needs room, which comes only if this pool's slabs fall idle.
+    pub(super) fn must_stand_back(&self, class: usize, arrival: Arrival) -> bool {
         let queue = self.device().budget.queue();
         let within_reserve = || {
             let reserve = self.account.reserve();
@@ -24,24 +20,24 @@ impl Stock {
             let out = self.account.pinned().saturating_sub(free.sum());
             self.account.pinned() <= reserve || out + self.classes[class].size <= reserve
         };
-        queue.has_earlier_in(self.lane(class), ticket)
+        queue.has_earlier_in(self.wait_list(class), arrival)
             || !self.settings.keep_keys
-                && self.is_behind_any(ticket)
-                && (self.is_behind_its_own(ticket) || !within_reserve())
+                && self.is_behind_any(arrival)
+                && (self.is_behind_its_own(arrival) || !within_reserve())
     }
 
     /// Whether an earlier waiter needs room that this pool could give.
-    fn is_behind_any(&self, ticket: Arrival) -> bool {
-        self.device().budget.queue().has_earlier_hungry(self.domain.id, ticket, |_| true)
+    fn is_behind_any(&self, arrival: Arrival) -> bool {
+        self.device().budget.queue().has_earlier_hungry(self.domain.id, arrival, |_| true)
     }
 
-    /// Whether an earlier waiter of this pool needs room. The reserve is no way past that one.
-    fn is_behind_its_own(&self, ticket: Arrival) -> bool {
+    /// Whether an earlier waiter of this pool needs room. Not even the reserve lets a request pass.
+    fn is_behind_its_own(&self, arrival: Arrival) -> bool {
         let queue = self.device().budget.queue();
-        queue.has_earlier_hungry(self.domain.id, ticket, |pool| pool == self.id())
+        queue.has_earlier_hungry(self.domain.id, arrival, |pool| pool == self.id())
     }
 
-    /// The unused reserve, after idle slabs were given up to make it `cost` if they can.
+    /// Returns the unused reserve, after giving up idle slabs if that can raise it to `cost`.
     fn room_in_reserve(&self, cost: usize) -> usize {
         let account = &*self.account;
         if cost > account.unused_reserve() && cost <= account.reserve() {
@@ -54,11 +50,11 @@ impl Stock {
     }
 
     /// The most that a request which needs `cost` may register, or `None` if it must stand back.
-    pub(super) fn allowance(&self, cost: usize, ticket: Arrival) -> Option<usize> {
-        if !self.is_behind_any(ticket) {
+    pub(super) fn allowance(&self, cost: usize, arrival: Arrival) -> Option<usize> {
+        if !self.is_behind_any(arrival) {
             return Some(self.account.ceiling());
         }
-        let room = (!self.is_behind_its_own(ticket)).then(|| self.room_in_reserve(cost));
+        let room = (!self.is_behind_its_own(arrival)).then(|| self.room_in_reserve(cost));
         room.filter(|&room| cost <= room)
     }
 }
@@ -73,6 +69,12 @@ impl Tenant for Stock {
         if spare == 0 || self.settings.keep_keys || !self.device().can_help(need) {
             return 0;
         }
-        self.shrink(need.bytes, spare).min(spare)
+        loop {
+            let idle = self.books().remove_idle(need.bytes, spare);
+            // A slab that a lookup holds frees nothing yet, so another slab has to go.
+            if let (cost, true) = self.end_slabs(idle) {
+                return cost.min(spare);
+            }
+        }
     }
 }

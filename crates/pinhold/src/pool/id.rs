@@ -4,7 +4,7 @@ use std::ptr::{self, NonNull};
 
 use crate::domain::Region;
 
-/// Buffers start at multiples of this many bytes, and a `Region` is aligned to it.
+/// Buffers start at multiples of this many bytes, and a `Region` has the same alignment.
 pub(super) const GRAIN: usize = 64;
 const OFFSET_BITS: u32 = 22;
 /// No buffer starts further into its slab than this.
@@ -12,16 +12,16 @@ pub(super) const MAX_OFFSET: usize = GRAIN << OFFSET_BITS;
 
 /// The address of a slab's region in 42 bits, and an offset into the slab in 22.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Entry(pub(super) u64);
+pub(super) struct BufferId(pub(super) u64);
 
-impl Entry {
+impl BufferId {
     pub(super) fn new(region: &'static Region, offset: usize) -> Self {
         let address = ptr::from_ref(region).expose_provenance();
         assert!(address >> 48 == 0 && offset < MAX_OFFSET && offset.is_multiple_of(GRAIN));
         Self((((address / GRAIN) << OFFSET_BITS) | (offset / GRAIN)) as u64)
     }
 
-    /// What names its slab.
+    /// The address of the slab's region, which identifies the slab.
     #[inline(always)]
     pub(super) fn slab(self) -> usize {
         (self.0 >> OFFSET_BITS) as usize * GRAIN
@@ -32,9 +32,14 @@ impl Entry {
         (self.0 % (1 << OFFSET_BITS)) as usize * GRAIN
     }
 
+    /// The buffer's position in a slab whose buffers have `size` bytes.
+    pub(super) fn index(self, size: usize) -> usize {
+        self.offset() / size.max(1)
+    }
+
     #[inline(always)]
     pub(super) fn region(self) -> &'static Region {
-        // SAFETY: the pool follows only entries that `new` made, and regions are never freed.
+        // SAFETY: the pool follows only ids that `new` made, and regions are never freed.
         unsafe { &*ptr::with_exposed_provenance(self.slab()) }
     }
 
