@@ -96,7 +96,7 @@ impl Depot {
     fn node(&self, node: usize) -> (&AtomicU64, &[AtomicU64]) {
         // Relaxed: the number came from `new_node` on this thread, or through an acquired head.
         let first = self.place(node).load(Relaxed);
-        // SAFETY: `new_node` made it this long, and it lives as long as `self`.
+        // SAFETY: `new_node` made the node this long, and it lives as long as `self`.
         unsafe { (&*first, std::slice::from_raw_parts(first.add(1), self.batch)) }
     }
 

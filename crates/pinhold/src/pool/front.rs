@@ -35,7 +35,7 @@ use crate::{Error, Registrar, Result};
 /// ```
 pub struct Pool<R: Registrar> {
     stock: Arc<Stock>,
-    /// Only clones share this. The stock is also held by the budget and by buffers that are out.
+    /// Only clones share this. The stock can outlive them, briefly or until all buffers are back.
     clones: Arc<TeardownGuard>,
     _registrar: Typed<R>,
 }
