@@ -24,7 +24,7 @@ static inline void check(int holds, const char *what, const char *file, int line
 #define OK(call) CHECK((call) == PINHOLD_OK)
 #define FAILS(call, status, words) CHECK((call) == (status) && strstr(pinhold_last_error(), words))
 
-/* For what another thread does soon. */
+/* Polls for up to 30 seconds until another thread has made the condition true. */
 #define EVENTUALLY(condition)                                                  \
     do {                                                                       \
         for (int turn = 0; turn < 30000 && !(condition); turn++) usleep(1000); \
@@ -43,7 +43,7 @@ struct test_case {
 
 #define CASE(function) {#function, function}
 
-/* It reports as Rust's harness does, which the runner reads. */
+/* Runs each case, and prints the results in the format of Rust's harness, which xtask reads. */
 static inline int run_cases(const struct test_case *cases, size_t count) {
     size_t failed = 0;
     for (size_t i = 0; i < count; i++) {

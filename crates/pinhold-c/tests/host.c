@@ -16,16 +16,10 @@
 static struct counts counts;
 static pinhold_cache *cache;
 
-static char *map(void) {
-    char *pages = mmap(NULL, 64 * KIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    CHECK(pages != MAP_FAILED);
-    return pages;
-}
-
 /* The first request on untracked memory starts both threads. */
 static char *start_threads(void) {
     OK(pinhold_cache_create(counting_domain(&counts, 0), NULL, &cache));
-    char *pages = map();
+    char *pages = map(NULL, 64 * KIB, PRIVATE);
     use(cache, pages, 64 * KIB);
     return pages;
 }
@@ -102,7 +96,7 @@ static void at_exit(void) {
 static void *work_on(void *unused) {
     usleep(1300 * 1000);
     /* What was the main thread's is gone from /proc, and memory must still be watched. */
-    char *pages = map();
+    char *pages = map(NULL, 64 * KIB, PRIVATE);
     use(cache, pages, 64 * KIB);
     use(cache, pages, 64 * KIB);
     CHECK(cache_stats(cache).watched_hits == 1 && write(report[1], "work, ", 6) == 6);
@@ -149,7 +143,7 @@ static void a_thread_that_a_callback_starts_is_the_programs(void) {
         registrar.deregister_region = start_a_worker;
         OK(pinhold_domain_callbacks(&registrar, NULL, &domain));
         OK(pinhold_cache_create(domain, NULL, &cache));
-        use(cache, watched = map(), 64 * KIB);
+        use(cache, watched = map(NULL, 64 * KIB, PRIVATE), 64 * KIB);
         munmap(watched, 64 * KIB);
         EVENTUALLY(LOAD(counts.deregistered) == 1);
         pthread_exit(NULL);
@@ -170,7 +164,7 @@ static void idle_entries_elsewhere_do_not_make_a_shared_buffer_an_overlap(void) 
     size_t all = domain_stats(domains[0]).budget / (64 * KIB) * (64 * KIB);
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     use(caches[0], mmap(NULL, all, PROT_READ | PROT_WRITE, flags, -1, 0), all);
-    char *pages = map();
+    char *pages = map(NULL, 64 * KIB, PRIVATE);
     pinhold_hold hold;
     OK(pinhold_cache_get(caches[1], pages, 64 * KIB, PINHOLD_LOCAL_READ, &hold));
     CHECK(use(caches[1], pages, 64 * KIB) == hold.key->lkey);

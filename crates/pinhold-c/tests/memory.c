@@ -98,7 +98,7 @@ static void a_tracked_range_hits_until_it_is_untracked(void) {
     pinhold_cache_options options = {.struct_size = sizeof options, .max_regions = 1};
     pinhold_cache *cache;
     OK(pinhold_cache_create(domain, &options, &cache));
-    char *shared = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    char *shared = map(NULL, MIB, MAP_SHARED | MAP_ANONYMOUS);
     CHECK(use(cache, shared, 100) == 1 && use(cache, shared, 100) == 2);
 
     pinhold_range range;

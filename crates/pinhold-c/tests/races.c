@@ -5,10 +5,9 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-#include "check.h"
+#include "support.h"
 
 #define THREADS 4
-#define RW (PROT_READ | PROT_WRITE)
 #define TURNS 1500
 #define PEEK(word) __atomic_load_n(&(word), __ATOMIC_RELAXED)
 #define SWAP(word, value) __atomic_exchange_n(&(word), value, __ATOMIC_RELAXED)
@@ -25,12 +24,6 @@ static pinhold_pool *pool;
 static pinhold_cache *cache;
 static pinhold_arena *arena;
 static pinhold_attachment *attachment;
-
-static void in_threads(void *(*work)(void *)) {
-    pthread_t threads[THREADS];
-    for (size_t i = 0; i < THREADS; i++) CHECK(!pthread_create(threads + i, NULL, work, (void *)i));
-    for (size_t i = 0; i < THREADS; i++) CHECK(!pthread_join(threads[i], NULL));
-}
 
 /* A key's handle is the registrar's own object, which holders read and its end writes. */
 static int make_handle(void *context, uint32_t access, pinhold_key *key) {
@@ -98,7 +91,7 @@ static void *use_keys(void *number) {
     for (int turn = 0; turn < TURNS; turn++) {
         pinhold_hold hold;
         pinhold_range range;
-        char *own = mmap(NULL, 16 * KIB, RW, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        char *own = map(NULL, 16 * KIB, PRIVATE);
         if (turn % 2) OK(pinhold_track(own, 16 * KIB, &range));
         char *both[] = {memset(own, turn, 16 * KIB), common[rand_r(&seed) % 8]};
         for (int i = 0; i < 4; i++) {
@@ -192,8 +185,8 @@ static void *destroy_one(void *number) {
 static void is_clean(void *(*work)(void *)) {
     for (int with_callbacks = 0; with_callbacks < 2; with_callbacks++) {
         set_up(with_callbacks);
-        in_threads(work);
-        in_threads(destroy_one);
+        in_threads(work, THREADS);
+        in_threads(destroy_one, THREADS);
     }
     CHECK(PEEK(reports) == 0);
 }
@@ -232,7 +225,7 @@ static void *race_between_calls(void *number) {
 static void a_race_of_the_programs_own_is_found(void) {
     CHECK(freopen("/dev/null", "w", stderr));
     set_up(1);
-    in_threads(race_between_calls);
+    in_threads(race_between_calls, THREADS);
     /* The sanitizer would turn the status of any other way out into its own. */
     syscall(SYS_exit_group, PEEK(reports) == 0);
 }

@@ -5,7 +5,6 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
-#include <liburing.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <malloc.h>
@@ -16,24 +15,18 @@
 #include <sys/shm.h>
 #include <sys/syscall.h>
 
-#include "support.h"
+#include "ring.h"
 
 #define LEN (256 * KIB)
 #define PART (64 * KIB)
-#define RW (PROT_READ | PROT_WRITE)
-#define PRIVATE (MAP_PRIVATE | MAP_ANONYMOUS)
 
 static int hooked;
-static struct io_uring ring;
 static pthread_mutex_t ring_lock = PTHREAD_MUTEX_INITIALIZER;
-static int file;
 static pinhold_domain *domain;
 static pinhold_cache *cache;
 
 static void set_up(void) {
-    CHECK(io_uring_queue_init(4, &ring, 0) == 0 && (file = memfd_create("sink", 0)) >= 0);
-    pinhold_domain_options options = {.struct_size = sizeof options, .budget = 4 * MIB};
-    OK(pinhold_domain_uring(ring.ring_fd, 0, 256, &options, &domain));
+    domain = ring_domain(256, 4 * MIB);
     OK(pinhold_cache_create(domain, NULL, &cache));
 }
 
@@ -46,13 +39,8 @@ static int arrives(void *start, size_t len) {
     pinhold_hold hold;
     OK(pinhold_cache_get(cache, start, len, PINHOLD_LOCAL_READ, &hold));
 
-    struct io_uring_cqe *done;
     pthread_mutex_lock(&ring_lock);
-    io_uring_prep_write_fixed(io_uring_get_sqe(&ring), file, start, len, 0, hold.key->index);
-    CHECK(io_uring_submit(&ring) == 1);
-    while (io_uring_wait_cqe(&ring, &done) != 0) continue;
-    CHECK(done->res == (int)len && pread(file, seen, len, 0) == (ssize_t)len);
-    io_uring_cqe_seen(&ring, done);
+    ring_read(start, len, hold.key, seen);
     int same = memcmp(seen, start, len) == 0;
     pthread_mutex_unlock(&ring_lock);
     OK(pinhold_hold_release(&hold));
@@ -65,12 +53,6 @@ static int is_cached(void *start, size_t len) {
     uint64_t before = cache_stats(cache).tracked_hits;
     CHECK(arrives(start, len));
     return cache_stats(cache).tracked_hits > before;
-}
-
-static char *map(void *start, size_t len, int flags) {
-    char *mapped = mmap(start, len, RW, flags, -1, 0);
-    CHECK(mapped != MAP_FAILED);
-    return mapped;
 }
 
 /* The C library's own function, as its malloc and its thread stacks call it. */
@@ -305,12 +287,6 @@ static void *send_from_the_stack(void *unused) {
     char bytes[LEN];
     CHECK(!is_cached(bytes, sizeof bytes));
     return unused;
-}
-
-static void in_threads(void *(*work)(void *), size_t count) {
-    pthread_t threads[4];
-    for (size_t i = 0; i < count; i++) CHECK(!pthread_create(&threads[i], NULL, work, (void *)i));
-    for (size_t i = 0; i < count; i++) CHECK(!pthread_join(threads[i], NULL));
 }
 
 static void a_threads_stack_is_used_again(void) {

@@ -1,8 +1,28 @@
-/* What the C tests share: statistics by value, and a registrar that counts. */
+/* What the C tests share: mappings, threads, statistics by value, and a registrar that counts. */
 #ifndef SUPPORT_H
 #define SUPPORT_H
 
+#include <pthread.h>
+#include <sys/mman.h>
+
 #include "check.h"
+
+#define RW (PROT_READ | PROT_WRITE)
+#define PRIVATE (MAP_PRIVATE | MAP_ANONYMOUS)
+
+/* Maps readable and writable pages, which must succeed. */
+static inline char *map(void *start, size_t len, int flags) {
+    char *mapped = mmap(start, len, RW, flags, -1, 0);
+    CHECK(mapped != MAP_FAILED);
+    return mapped;
+}
+
+/* Runs `work` on `count` threads, each of which gets its number, and waits for them all. */
+static inline void in_threads(void *(*work)(void *), size_t count) {
+    pthread_t threads[count];
+    for (size_t i = 0; i < count; i++) CHECK(!pthread_create(&threads[i], NULL, work, (void *)i));
+    for (size_t i = 0; i < count; i++) CHECK(!pthread_join(threads[i], NULL));
+}
 
 static inline pinhold_cache_stats cache_stats(const pinhold_cache *cache) {
     pinhold_cache_stats stats = {.struct_size = sizeof stats};
@@ -65,7 +85,7 @@ static inline pinhold_domain *counting_domain(struct counts *counts, size_t budg
     return domain;
 }
 
-/* Gets and releases, and returns the number of the registration that served. */
+/* Gets a hold and releases it. Returns the number of the registration that served the request. */
 static inline uint32_t use(pinhold_cache *cache, const void *start, size_t len) {
     pinhold_hold hold;
     OK(pinhold_cache_get(cache, start, len, PINHOLD_LOCAL_READ, &hold));

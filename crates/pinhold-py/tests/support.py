@@ -1,4 +1,4 @@
-"""What the tests share. Workers that are spawned import it too."""
+"""What the tests share. Workers that are spawned import this module too."""
 
 import os
 import pickle
@@ -29,7 +29,7 @@ def python(script, *arguments):
 
 
 class Child:
-    """A forked child that runs `work` once the block that it is entered in has ended."""
+    """A forked child that runs `work` once the parent has left the `with` block."""
 
     def __init__(self, work):
         self.work = work
@@ -53,8 +53,18 @@ class Child:
         assert os.waitpid(self.pid, 0)[1] == 0
 
 
+def mapping_of(address):
+    """The permissions, the mapped file and the offset in that file at `address`."""
+    with open("/proc/self/maps") as maps:
+        for span, permissions, offset, _, _, *file in map(str.split, maps):
+            start, end = (int(part, 16) for part in span.split("-"))
+            if start <= address < end:
+                return permissions, " ".join(file), address - start + int(offset, 16)
+    raise LookupError(f"{address:#x} is not mapped")
+
+
 def churn(arena):
-    """Overwrites all of an arena that is not in use."""
+    """Overwrites all the free space of an arena."""
     blocks = []
     for size in (1 << 20, 1 << 16, 1 << 12):
         try:

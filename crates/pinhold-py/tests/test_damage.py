@@ -1,4 +1,4 @@
-"""No value in an arena crashes the interpreter, unless it is pickle that does."""
+"""No value in an arena crashes the interpreter, except through pickle."""
 
 import os
 import pickle
@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 
-from support import Child, frame, stored_call
+from support import Child, frame, mapping_of, stored_call
 
 SEED, ROUNDS = int(os.environ.get("FRAME_SEED", 1)), int(os.environ.get("FRAME_ROUNDS", 5000))
 NAMES = [b"<f4", b"|b1", b">c16", b"<U2", b"|S3", b"<M8[s]", b"<m8[25ms]", b"<q", b"<f16"]
@@ -18,7 +18,7 @@ SIGNS = b"<>|=OTVUSMma?bifcq0123456789[]()/, sDW"
 
 
 def store(arena, value):
-    """Stores bytes as Rust or C would, which Python would put in a frame of their own."""
+    """Stores raw bytes as Rust or C would. Python's own store would wrap them in a frame."""
     arena[b"k"] = b"\0" + value[1:]
     with open(f"/proc/self/fd/{arena._fileno()}", "r+b", buffering=0) as file:
         file.seek(offset_of(arena.view(b"k")))
@@ -26,12 +26,8 @@ def store(arena, value):
 
 
 def offset_of(view):
-    address = np.frombuffer(view, np.uint8).ctypes.data
-    with open("/proc/self/maps") as maps:
-        for span, _, offset, *_ in map(str.split, maps):
-            start, end = (int(part, 16) for part in span.split("-"))
-            if start <= address < end:
-                return address - start + int(offset, 16)
+    _, _, offset = mapping_of(np.frombuffer(view, np.uint8).ctypes.data)
+    return offset
 
 
 def array_frame(name, shape, order, items):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support import python
+from support import mapping_of, python
 
 CUBE = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 RECORD = np.dtype([("a", "u1"), ("b", ">f8", (2,)), ("c", "M8[s]")], align=True)
@@ -72,10 +72,9 @@ def test_an_array_lies_in_a_read_only_mapping(through, folder):
     back = through(CUBE)
     with pytest.raises(ValueError):
         back.flags.writeable = True
-    with open("/proc/self/maps") as maps:
-        lines = [(line.split()[0].split("-"), line.split()[1]) for line in maps if folder in line]
     address = back.ctypes.data
-    assert [mode for (a, b), mode in lines if int(a, 16) <= address < int(b, 16)] == ["r--s"]
+    permissions, file, _ = mapping_of(address)
+    assert permissions == "r--s" and folder in file
     assert address % 64 == 0
 
 

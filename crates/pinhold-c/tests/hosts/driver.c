@@ -8,32 +8,24 @@
  * find `host`, if that is not linked in. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <liburing.h>
 #include <malloc.h>
 #include <sys/mman.h>
 
-#include "../support.h"
+#include "../ring.h"
 #include "host.h"
 
 #pragma weak host
 
 #define LEN (64 * KIB)
-#define RW (PROT_READ | PROT_WRITE)
 /* How often each kind of buffer must come back at the address that it had, with new pages. */
 #define REUSES 5
 
 static const struct host *other;
-static struct io_uring ring;
-static int file;
 static pinhold_cache *cache;
 static char seen[LEN];
 
 static void start_pinhold(void) {
-    pinhold_domain *domain;
-    pinhold_domain_options options = {.struct_size = sizeof options, .budget = 16 * MIB};
-    CHECK(io_uring_queue_init(4, &ring, 0) == 0 && (file = memfd_create("sink", 0)) >= 0);
-    OK(pinhold_domain_uring(ring.ring_fd, 0, 64, &options, &domain));
-    OK(pinhold_cache_create(domain, NULL, &cache));
+    OK(pinhold_cache_create(ring_domain(64, 16 * MIB), NULL, &cache));
 }
 
 static void start_host(const char *library) {
@@ -56,14 +48,9 @@ static int is_stamped(const char *buffer) {
 
 static int arrives_by_pinhold(char *buffer) {
     pinhold_hold hold;
-    struct io_uring_cqe *done;
     stamp(buffer);
     OK(pinhold_cache_get(cache, buffer, LEN, PINHOLD_LOCAL_READ, &hold));
-    io_uring_prep_write_fixed(io_uring_get_sqe(&ring), file, buffer, LEN, 0, hold.key->index);
-    CHECK(io_uring_submit(&ring) == 1);
-    while (io_uring_wait_cqe(&ring, &done) != 0) continue;
-    CHECK(done->res == LEN && pread(file, seen, LEN, 0) == LEN);
-    io_uring_cqe_seen(&ring, done);
+    ring_read(buffer, LEN, hold.key, seen);
     OK(pinhold_hold_release(&hold));
     return memcmp(seen, buffer, LEN) == 0;
 }
