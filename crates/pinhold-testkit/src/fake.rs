@@ -12,16 +12,16 @@ use pinhold::{Access, Domain, Registrar};
 /// The key of a [`Fake`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FakeKey {
-    /// Different for every registration.
+    /// A number that is different for every registration.
     pub id: u64,
-    /// What was registered.
+    /// The addresses that were registered.
     pub range: Range<usize>,
-    /// With which rights.
+    /// The rights that they were registered with.
     pub access: Access,
 }
 
 impl FakeKey {
-    /// Whether it is a key for all of `bytes`.
+    /// Whether this key covers all of `bytes`.
     pub fn covers(&self, bytes: &[u8]) -> bool {
         let start = bytes.as_ptr().addr();
         self.range.start <= start && start + bytes.len() <= self.range.end
@@ -55,17 +55,17 @@ pub struct Fake {
 }
 
 impl Fake {
-    /// One with no limits.
+    /// A registrar with no limits.
     pub fn new() -> Self {
         Self::with_limits(Limits::default())
     }
 
-    /// One with these limits. The memlock limit never applies.
+    /// A registrar with these limits. The memlock limit never applies.
     pub fn with_limits(limits: Limits) -> Self {
         Self { log: Arc::default(), limits: limits.without_memlock() }
     }
 
-    /// A domain on a clone of it.
+    /// A domain on a clone of this registrar.
     pub fn domain(&self, budget: usize) -> Domain<Self> {
         Domain::builder(self.clone()).budget(budget).build().expect("a valid budget")
     }
@@ -74,7 +74,7 @@ impl Fake {
         self.log.lock().expect("hooks run outside the lock")
     }
 
-    /// Runs `hook` at the start of each call. It may fail the call, panic or block.
+    /// Runs `hook` at the start of each call. The hook may fail the call, panic or block.
     pub fn on_call(&self, hook: impl Fn(Call) -> io::Result<()> + Send + Sync + 'static) {
         self.log().hook = Some(Arc::new(hook));
     }
@@ -99,7 +99,7 @@ impl Fake {
         self.log().registrations
     }
 
-    /// Their lengths, added up.
+    /// The total length of those registrations.
     pub fn registered_bytes(&self) -> usize {
         self.log().registered_bytes
     }

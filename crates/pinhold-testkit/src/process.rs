@@ -6,7 +6,9 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::{env, fs, mem, thread};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, c_long, c_ulong, sock_filter};
+use libc::{
+    BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, c_int, c_long, c_ulong, sock_filter,
+};
 
 /// Runs `work`, which takes a lock that a child would otherwise inherit in its locked state.
 pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
@@ -15,23 +17,91 @@ pub fn without_forks<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Runs `test` in a forked child, and waits for it to pass.
-pub fn in_child(test: impl FnOnce()) {
-    // SAFETY: glibc keeps `malloc` usable in the child, which ends with `_exit`.
-    unsafe {
-        let child = without_forks(|| libc::fork());
-        assert!(child >= 0);
-        if child == 0 {
-            libc::_exit(panic::catch_unwind(AssertUnwindSafe(test)).is_err().into());
-        }
+/// A forked child process, which is killed on drop unless it has ended.
+pub struct ForkedChild {
+    pid: libc::pid_t,
+    reaped: bool,
+}
+
+impl ForkedChild {
+    /// Forks. The parent gets the child. The child gets `None`, and must call [`exit_after`].
+    pub fn fork() -> Option<Self> {
+        // SAFETY: glibc keeps `malloc` usable in the child, which ends with `_exit`.
+        let pid = unsafe { libc::fork() };
+        assert!(pid >= 0, "{}", io::Error::last_os_error());
+        // The child must not build a value for pid 0, whose drop would signal the process group.
+        (pid != 0).then(|| Self { pid, reaped: false })
+    }
+
+    /// The child's process id.
+    pub fn pid(&self) -> u32 {
+        self.pid as u32
+    }
+
+    fn signal(&self, signal: c_int) {
+        assert!(!self.reaped, "the child has ended");
+        // SAFETY: the call takes only numbers, and the id is the child's until it is reaped.
+        unsafe { libc::kill(self.pid, signal) };
+    }
+
+    /// Returns the status from `waitpid` with these options, or -1 if that call fails.
+    fn wait(&mut self, options: c_int) -> c_int {
         let mut status = -1;
-        libc::waitpid(child, &mut status, 0);
-        assert_eq!(status, 0, "the child failed; --nocapture shows why");
+        // SAFETY: `status` is valid for writing.
+        unsafe { libc::waitpid(self.pid, &mut status, options) };
+        self.reaped = !libc::WIFSTOPPED(status);
+        status
+    }
+
+    /// Stops the child, and waits until it has stopped.
+    pub fn stop(&mut self) {
+        self.signal(libc::SIGSTOP);
+        assert!(libc::WIFSTOPPED(self.wait(libc::WUNTRACED)));
+    }
+
+    /// Lets a stopped child continue.
+    pub fn resume(&mut self) {
+        self.signal(libc::SIGCONT);
+    }
+
+    /// Kills the child, and asserts that it had not ended before.
+    #[track_caller]
+    pub fn kill(&mut self) {
+        self.signal(libc::SIGKILL);
+        assert_eq!(self.wait(0), libc::SIGKILL, "the child had failed by itself");
+    }
+
+    /// Waits for the child to end, and asserts that it passed.
+    #[track_caller]
+    pub fn join(&mut self) {
+        assert_eq!(self.wait(0), 0, "the child failed; --nocapture shows why");
     }
 }
 
+impl Drop for ForkedChild {
+    fn drop(&mut self) {
+        if !self.reaped {
+            self.signal(libc::SIGKILL);
+            self.wait(0);
+        }
+    }
+}
+
+/// Runs `work` and ends this process, a forked child, with a status that says whether it panicked.
+pub fn exit_after(work: impl FnOnce()) -> ! {
+    let failed = panic::catch_unwind(AssertUnwindSafe(work)).is_err();
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(failed.into()) }
+}
+
+/// Runs `test` in a forked child, and waits for it to pass.
+pub fn in_child(test: impl FnOnce()) {
+    let Some(mut child) = without_forks(ForkedChild::fork) else { exit_after(test) };
+    child.join();
+}
+
 /// Runs `test`, the whole body of the calling test, in a new process that runs no other test.
-/// Unlike a forked child, that one inherits no lock, logger or other global state.
+/// Unlike a forked child, the new process inherits no lock, logger or other global state.
 pub fn alone(test: impl FnOnce()) {
     const MARK: &str = "PINHOLD_TEST_IS_ALONE";
     if env::var_os(MARK).is_some() {
@@ -48,6 +118,27 @@ pub fn alone(test: impl FnOnce()) {
     }
 }
 
+/// Like [`alone`], but an alarm ends the process if the test deadlocks.
+pub fn alone_with_alarm(test: impl FnOnce()) {
+    alone(|| {
+        // SAFETY: the call takes only a number.
+        unsafe { libc::alarm(200) };
+        test();
+    });
+}
+
+/// How many descriptors this process has open, counting the one that lists them.
+pub fn open_descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").expect("/proc is mounted").count()
+}
+
+/// Makes `uname` say Linux 2.6 on this thread.
+pub fn pretend_an_old_kernel() {
+    const UNAME26: c_ulong = 0x20000;
+    // SAFETY: the call takes only a number.
+    assert_ne!(unsafe { libc::personality(UNAME26) }, -1);
+}
+
 /// One of the sizes that the kernel lists for this process, such as `VmLck`, in bytes.
 pub fn process_size(name: &str) -> usize {
     let status = fs::read_to_string("/proc/self/status").expect("/proc is mounted");
@@ -56,10 +147,10 @@ pub fn process_size(name: &str) -> usize {
     kib.unwrap_or_else(|| panic!("no size {name} in: {status}")) << 10
 }
 
-/// Makes this process, which must be a child or [`alone`], an ordinary user's that may lock `bytes`.
+/// Drops root and limits lockable memory to `bytes`. This process must be a child or [`alone`].
 pub fn restrict_memlock(bytes: usize) {
     let limit = libc::rlimit { rlim_cur: bytes as u64, rlim_max: bytes as u64 };
-    // SAFETY: the calls touch no memory but `limit`. The second fails for one who is not root.
+    // SAFETY: the calls touch no memory but `limit`. `setuid` fails harmlessly without root.
     unsafe {
         assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
         libc::setuid(65534);
@@ -111,7 +202,7 @@ mod tests {
     #[test]
     fn a_failure_in_the_other_process_fails_the_test() {
         let failed = panic::catch_unwind(|| alone(|| panic!("on purpose")));
-        // In the other process this lets the panic go on, and here it checks the report.
+        // The new process runs these lines too. It fails here, since its payload is no `String`.
         let report = failed.unwrap_err().downcast::<String>().unwrap();
         assert!(report.contains("on purpose"));
     }

@@ -15,9 +15,9 @@ use std::{env, process, thread};
 
 use pinhold::{Arena, Handle};
 
-/// Followed by a length. The answer is a handle.
+/// This request is followed by a length. The answer is a handle.
 const ALLOCATE: u8 = 1;
-/// Followed by a handle. The answer is the sum of the block's bytes.
+/// This request is followed by a handle. The answer is the sum of the block's bytes.
 const CONSUME: u8 = 2;
 
 fn receive<const N: usize>(stream: &mut UnixStream) -> io::Result<[u8; N]> {

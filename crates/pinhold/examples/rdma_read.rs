@@ -22,8 +22,8 @@ pub(crate) fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (address, len, rkey) =
         (offered.as_ptr().addr() as u64, offered.len(), offered.key().rkey());
 
-    // The client's buffers need no remote access. This one is declared before the queue pairs, so
-    // that on an error it is dropped after them.
+    // The client's buffers need no remote access. This buffer is declared before the queue pairs,
+    // so that on an error it is dropped after them.
     let client = Domain::builder(Verbs::open_first()?).build()?;
     let private = Pool::builder(&client).build()?;
     let mut fetched = private.get(len)?;

@@ -20,7 +20,7 @@ pub(crate) fn main() -> Result<(), Box<dyn std::error::Error>> {
     let receives = Pool::builder(&domain).reserve(256 << 10).build()?;
     let sends = Pool::builder(&domain).build()?;
 
-    // Declared before the queue pairs, so that on an error they are dropped after them.
+    // The buffers are declared before the queue pairs, so that on an error they are dropped last.
     let (mut inbox, mut outbox) = (Vec::new(), Vec::new());
     let (mut sender, mut receiver) = QueuePair::pair(domain.registrar())?;
 

@@ -21,7 +21,7 @@ use pinhold::{Buffer, Domain, Pool};
 
 const CHUNK: usize = 64 << 10;
 const DEPTH: usize = 8;
-/// The `user_data` of cancellations. That of a read or a write is its chunk's offset.
+/// The `user_data` of cancellations. A read or a write uses its chunk's offset instead.
 const CANCEL: u64 = u64::MAX;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -167,7 +167,7 @@ impl Drop for InFlight<'_> {
                 .submit_and_wait(1)
                 .is_err_and(|error| error.kind() != io::ErrorKind::Interrupted)
             {
-                // Nothing says when the kernel will be done with them, so they are never reused.
+                // The kernel may use the buffers at any later time, so they are never reused.
                 return mem::forget(mem::take(&mut self.chunks));
             }
             for completion in self.ring.completion() {

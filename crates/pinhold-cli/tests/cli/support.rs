@@ -58,7 +58,7 @@ pub fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
 pub fn with_memlock(command: &mut Command, bytes: u64) -> &mut Command {
     const CAP_IPC_LOCK: libc::c_ulong = 14;
     let restrict = move || {
-        // SAFETY: the calls touch no memory but the limit. The first fails for one who is not root.
+        // SAFETY: the calls touch no memory but the limit. `prctl` fails harmlessly without root.
         let status = unsafe {
             libc::prctl(libc::PR_CAPBSET_DROP, CAP_IPC_LOCK);
             libc::setrlimit(
@@ -68,6 +68,6 @@ pub fn with_memlock(command: &mut Command, bytes: u64) -> &mut Command {
         };
         if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     };
-    // SAFETY: it only makes system calls, which a forked child may do.
+    // SAFETY: the closure only makes system calls, which a forked child may do.
     unsafe { command.pre_exec(restrict) }
 }

@@ -11,7 +11,7 @@ use crate::fixture::unpack;
 use crate::script;
 use crate::support::*;
 
-/// `ARENA_DAMAGES` sets how many rounds.
+/// `ARENA_DAMAGES` sets the number of rounds.
 #[test]
 fn no_damage_crashes_or_hangs_a_client() {
     alone(|| {
@@ -20,7 +20,7 @@ fn no_damage_crashes_or_hangs_a_client() {
         let is_noticed = |&round: &u64| {
             println!("round {round}");
             let mut random = Random(round);
-            let steps = Vec::from_iter((0..16 << random.below(6)).map(|_| random.next() as u8));
+            let steps = Vec::from_iter((0..16 << random.below(6)).map(|_| random.bits() as u8));
             script::run(&file, &steps)
         };
         let found = (0..rounds).filter(is_noticed).count() as u64;
@@ -28,7 +28,7 @@ fn no_damage_crashes_or_hangs_a_client() {
     });
 }
 
-/// `found.hex` has one on each line.
+/// `found.hex` has one script on each line.
 #[test]
 fn the_scripts_that_the_fuzzer_has_failed_on_pass() {
     alone(|| {

@@ -1,13 +1,12 @@
 //! Arenas in a domain.
 
 use std::ptr::NonNull;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use pinhold::registrar::{Limits, Uring};
 use pinhold::{Access, Arena, Cache, Domain, ErrorKind, Pool, TrackedRange};
 use pinhold_loopback::{Loopback, RingLoopback};
-use pinhold_testkit::{Fake, alone, in_child, skip};
+use pinhold_testkit::{Fake, alone, eventually, in_child, skip};
 
 use crate::support::*;
 
@@ -82,7 +81,7 @@ fn a_dead_clients_blocks_wait_for_its_devices() {
     alone(|| {
         for quarantine in [Duration::from_secs(600), Duration::from_millis(200)] {
             let arena = Arena::anonymous().size(MIB).quarantine(quarantine).create().unwrap();
-            // One that leaves in good order keeps nothing back.
+            // The blocks of a client that leaves cleanly are not quarantined.
             drop(Arena::from_fd(&arena).unwrap().attach(&Fake::new().domain(MIB)));
             let mut child = Child::ready(|line| {
                 let _kept = (arena.attach(&Fake::new().domain(MIB)), arena.alloc(600 * KIB));
@@ -96,10 +95,7 @@ fn a_dead_clients_blocks_wait_for_its_devices() {
                 "until its devices are done",
             );
             if quarantine.as_secs() == 0 {
-                while arena.alloc(600 * KIB).is_err() {
-                    assert!(killed.elapsed().as_secs() < 60);
-                    thread::sleep(Duration::from_millis(5));
-                }
+                eventually("the quarantine ended", || arena.alloc(600 * KIB).is_ok());
                 assert!(killed.elapsed() >= quarantine);
             }
         }
@@ -119,7 +115,7 @@ fn an_inherited_attachment_refuses() {
     });
 }
 
-/// Such an entry may also be of memory that was at this address before the arena.
+/// A real entry of this kind may cover memory that was at this address before the arena was mapped.
 #[test]
 fn a_caches_entry_for_memory_that_has_ended_is_no_key_for_a_block() {
     alone(|| {
@@ -127,7 +123,7 @@ fn a_caches_entry_for_memory_that_has_ended_is_no_key_for_a_block() {
         let domain = fake.domain(4 * MIB);
         let (attachment, cache) = (arena.attach(&domain).unwrap(), Cache::builder(&domain).build());
         let (cache, mut block) = (cache.unwrap(), arena.alloc(256 * KIB).unwrap());
-        // SAFETY: the block outlives it.
+        // SAFETY: the block outlives the tracked range.
         let tracked = unsafe { TrackedRange::new(NonNull::from(&mut block[0]), 256 * KIB) };
         let cached = cache.get_mut(&mut block).unwrap().key().clone();
         drop(tracked.unwrap());

@@ -2,16 +2,15 @@
 
 use std::fs;
 use std::process::Command;
-use std::sync::Mutex;
 
 use pinhold::registrar::Verbs;
 use pinhold::{Access, Arena, Domain, ErrorKind, Handle};
 use pinhold_loopback::{Local, QueuePair, Remote};
-use pinhold_testkit::{alone, page};
+use pinhold_testkit::{Mappings, alone, logged, move_to_node, page};
 
 use crate::support::*;
 
-/// The node of each page, as the kernel has it.
+/// The node that the kernel reports for each page.
 fn nodes_of(bytes: &[u8]) -> Vec<i32> {
     const NODE_OF_ADDRESS: libc::c_ulong = 3;
     let node_of = |page: &[u8]| {
@@ -37,17 +36,6 @@ fn is_on(bytes: &[u8], node: i32) -> bool {
     nodes_of(bytes).iter().all(|&found| found == node)
 }
 
-fn move_to(node: i32) {
-    let cpus = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).unwrap();
-    let cpu = cpus.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap();
-    // SAFETY: zeroes are an empty set, which the call only reads.
-    unsafe {
-        let mut set = std::mem::zeroed();
-        libc::CPU_SET(cpu, &mut set);
-        assert_eq!(libc::sched_setaffinity(0, size_of_val(&set), &set), 0);
-    }
-}
-
 #[test]
 #[ignore = "needs the guest"]
 fn blocks_are_on_the_threads_node_until_that_is_full() {
@@ -58,13 +46,13 @@ fn blocks_are_on_the_threads_node_until_that_is_full() {
             arena.stats().unwrap().sub_pools().iter().map(|one| one.node()).collect();
         assert_eq!(nodes, [0, 0, 1, 1].map(Some));
         for node in [1, 0] {
-            move_to(node);
+            move_to_node(node as u32);
             let blocks: Vec<_> = std::iter::from_fn(|| arena.alloc(MIB).ok()).take(12).collect();
             assert!(blocks[..6].iter().all(|block| is_on(block, node)));
             assert!(blocks[7..].iter().all(|block| is_on(block, 1 - node)));
             drop(blocks);
             assert!(is_on(&arena.alloc(7 * MIB).unwrap(), node), "it has two sub-pools");
-            // A far block that is freed here must not come back as a near one.
+            // A freed block of the other node must not serve this node's next request.
             drop(arena.request(4 * KIB).client_id(2 - 2 * node as u64).alloc());
             assert!(is_on(&arena.alloc(4 * KIB).unwrap(), node));
         }
@@ -77,7 +65,7 @@ fn an_arena_can_be_interleaved_or_kept_to_one_node() {
     let builder = Arena::anonymous().size(8 * MIB);
     let nodes = nodes_of(&builder.clone().interleave(true).create().unwrap().alloc(MIB).unwrap());
     assert!(nodes.windows(2).all(|pair| pair[0] != pair[1]));
-    move_to(0);
+    move_to_node(0);
     assert!(is_on(&builder.clone().nodes([1]).create().unwrap().alloc(7 * MIB).unwrap(), 1));
 
     let total = fs::read_to_string("/sys/devices/system/node/node1/meminfo").unwrap();
@@ -89,42 +77,27 @@ fn an_arena_can_be_interleaved_or_kept_to_one_node() {
 #[ignore = "needs the guest"]
 fn huge_pages_are_real_and_bound_or_an_error() {
     alone(|| {
-        let mapped = |field: &str| {
-            let totals = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
-            let lines = totals.lines().filter(|line| line.contains(field));
-            lines
-                .map(|line| line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap())
-                .sum::<usize>()
+        let mapped = |fields: &[&str]| {
+            let totals = Mappings::totals();
+            let all = totals.iter().next().unwrap();
+            fields.iter().map(|field| all.size(field)).sum::<usize>()
         };
         let (_folder, named) = named();
-        for (builder, field) in [(Arena::anonymous(), "Hugetlb:"), (named, "ShmemPmdMapped:")] {
+        for (builder, fields) in [
+            (Arena::anonymous(), &["Shared_Hugetlb", "Private_Hugetlb"][..]),
+            (named, &["ShmemPmdMapped"]),
+        ] {
             let arena = builder.size(10 * MIB).huge_pages(true).create().unwrap();
             for node in [0, 1] {
                 let mut block = arena.request(4 * MIB).client_id(node as u64).alloc().unwrap();
                 block.fill(1);
                 assert!(is_on(&block, node));
             }
-            assert!(mapped(field) >= 8 * KIB, "{field}");
+            assert!(mapped(fields) >= 8 * MIB, "{fields:?}");
         }
         let too_many = Arena::anonymous().size(4096 * MIB).huge_pages(true).create();
         assert_fails(too_many, ErrorKind::Exhausted, "vm.nr_hugepages");
     });
-}
-
-struct Warnings(Mutex<String>);
-
-static WARNINGS: Warnings = Warnings(Mutex::new(String::new()));
-
-impl log::Log for Warnings {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        *self.0.lock().unwrap() += &record.args().to_string();
-    }
-
-    fn flush(&self) {}
 }
 
 fn mount(arguments: &[&str]) {
@@ -143,11 +116,11 @@ fn small_limits_are_errors_that_name_the_fix() {
             ErrorKind::Exhausted,
             "--shm-size",
         );
-        log::set_logger(&WARNINGS).unwrap();
+        logged();
         log::set_max_level(log::LevelFilter::Warn);
         for (size, warnings) in [(8 * MIB, 0), (15 * MIB, 1)] {
             Arena::builder("a").size(size).temporary(true).create().unwrap();
-            let said = WARNINGS.0.lock().unwrap();
+            let said = logged();
             assert_eq!(said.matches("leaves only 1 MiB").count(), warnings, "{said}");
         }
 
@@ -167,7 +140,7 @@ fn small_limits_are_errors_that_name_the_fix() {
     });
 }
 
-/// The guest has no such node, so only its list of CPUs is made up.
+/// Every node of the guest has CPUs, so the test hides node 1's list of them.
 #[test]
 #[ignore = "needs the guest"]
 fn a_node_without_a_cpu_is_used_only_on_request() {

@@ -14,7 +14,7 @@ use crate::support::*;
 
 const WORKERS: usize = 3;
 
-/// Fills bytes so that they can be checked with nothing else known.
+/// Fills bytes with a pattern that carries its own seed, so that any process can check them.
 fn stamp(bytes: &mut [u8], seed: u64) {
     let len = bytes.len() as u64;
     bytes[..8].copy_from_slice(&seed.to_le_bytes());
@@ -44,7 +44,7 @@ impl<'a> Worker<'a> {
     fn block(&mut self, key: u16) -> Result<(Block, u64)> {
         let most = [300, 300, 20 * KIB, 200 * KIB][self.random.below(4)];
         let len = if self.random.below(500) == 0 { 3 * MIB } else { self.random.size(16, most) };
-        let (mut block, seed) = (self.arena.alloc(len)?, self.random.next() << 16 | u64::from(key));
+        let (mut block, seed) = (self.arena.alloc(len)?, self.random.bits() << 16 | u64::from(key));
         stamp(&mut block, seed);
         Ok((block, seed))
     }
@@ -138,7 +138,7 @@ fn soak(when_full: WhenFull, kills: u64, seed: u64) {
                         worker.step();
                     }
                 }));
-                // Unlike the end of one thread, this shows when the worker is killed.
+                // A panic would end only this thread, but an abort shows in the exit status.
                 process::abort()
             };
             thread::scope(|scope| {
@@ -149,19 +149,19 @@ fn soak(when_full: WhenFull, kills: u64, seed: u64) {
             })
         })
     };
-    let mut workers: Vec<_> = (0..WORKERS).map(|_| start(random.next())).collect();
-    let mut survivor = Worker::new(&arena, random.next());
+    let mut workers: Vec<_> = (0..WORKERS).map(|_| start(random.bits())).collect();
+    let mut survivor = Worker::new(&arena, random.bits());
     for _ in 0..kills {
         thread::sleep(Duration::from_micros(random.below(3000) as u64));
         workers.swap_remove(random.below(WORKERS)).kill();
         (0..10).for_each(|_| survivor.step());
         arena.check().unwrap();
         survivor.verify_all();
-        workers.push(start(random.next()));
+        workers.push(start(random.bits()));
     }
-    workers.iter_mut().for_each(Child::kill);
+    workers.iter_mut().for_each(|worker| worker.kill());
     drop(survivor);
-    // The last exports must have had their time.
+    // Wait until the last exports have timed out.
     age_exports(Duration::from_millis(50));
     assert_all_free(&arena);
 }

@@ -114,7 +114,7 @@ struct User {
 }
 
 impl User {
-    /// Reads the ends of what it was given, which must lie among the arena's blocks.
+    /// Reads both ends of the given bytes, which must lie among the arena's blocks.
     fn touch<T: AsRef<[u8]>>(&self, given: T) -> T {
         let (bytes, payload) = (given.as_ref(), self.arena.size() - self.arena.capacity());
         for byte in bytes.first().into_iter().chain(bytes.last()) {
@@ -165,18 +165,19 @@ impl User {
     }
 }
 
-/// Damage can give a lock to a living client, and no check can tell that from one that is stopped.
+/// Damage can give a lock to a living client, which no check can tell from a stopped lock holder.
 fn is_stuck(error: &pinhold::Error) -> bool {
     error.kind() == ErrorKind::TimedOut
 }
 
 /// Runs a script on a new copy of the fixture in `file`, and says whether `check` found damage.
 ///
-/// Any step may fail. But where `check` found none, none may meet any, and all space must come back.
+/// Any step may fail. But if `check` found no damage, no step may meet damage, and all space must
+/// come back.
 pub fn run(file: &File, script: &[u8]) -> bool {
     let script = &mut Script(script);
     file.write_all_at(&IMAGE, 0).unwrap();
-    // Whether it evicts; no claim timeout; no quarantine.
+    // The script chooses whether the arena evicts. The claim timeout and the quarantine are zero.
     set_setting(file, 3, script.below(2) as u64);
     (11..13).for_each(|place| set_setting(file, place, 0));
     let mut is_trusted = true;
@@ -202,8 +203,8 @@ pub fn run(file: &File, script: &[u8]) -> bool {
             assert!(!is_trusted || error.kind() == ErrorKind::Exhausted, "{error}");
         }
     }
-    // Damage may have made up holds of this client, which end with it, and garbage, which waits
-    // for the next sweep.
+    // Damage may have invented hazard pointers of this client, which end when the client does. It
+    // may also have invented garbage, which waits for the next sweep.
     drop(user);
     LITTERED.into_iter().for_each(|place| write(file, place, 1));
     let arena = match builder.open_fd(file) {

@@ -1,4 +1,4 @@
-//! The program's code inside the cache, the cache inside the loader, and guards that are forgotten.
+//! A cache that calls the program's code, a cache that the dynamic loader calls, and leaked holds.
 
 use std::ffi::CString;
 use std::process::Command;
@@ -8,9 +8,8 @@ use std::sync::{Arc, LazyLock};
 use std::{fs, mem};
 
 use pinhold::{Cache, ErrorKind};
-use pinhold_testkit::{Fake, skip};
+use pinhold_testkit::{Fake, alone_with_alarm, on_log, skip};
 
-use crate::process::{alone_with_alarm, on_log};
 use crate::support::{Pages, Rig, eventually, fake_cache, fake_cache_of, key_id};
 
 #[test]
@@ -62,7 +61,7 @@ fn a_registrar_that_misses_in_its_own_cache_is_refused() {
 fn a_forgotten_guard_never_serves_the_next_memory_at_its_address() {
     let Some(mut rig) = Rig::ring() else { return };
     let (mut tracked, mut watched) = (Pages::tracked(2), Pages::untracked(2));
-    // More than a thread has slots for.
+    // These are more holds than a thread has hazard pointers.
     for _ in 0..600 {
         mem::forget(rig.cache.get(&tracked).unwrap());
         mem::forget(rig.cache.get_mut(&mut tracked).unwrap());
@@ -78,7 +77,8 @@ fn a_forgotten_guard_never_serves_the_next_memory_at_its_address() {
     rig.assert_current(&mut watched, "a guard was forgotten");
 }
 
-/// The loader holds a lock meanwhile, which a new thread must not need before it is waited for.
+/// The loader holds its lock during a constructor, so the cache must not wait for a new thread that
+/// needs that lock.
 #[test]
 fn the_first_use_may_be_in_the_constructor_of_a_library() {
     static MISSES: AtomicUsize = AtomicUsize::new(0);

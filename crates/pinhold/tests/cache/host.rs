@@ -1,18 +1,19 @@
-//! What a cache leaves the program of its mappings and its lockable memory.
+//! A cache must not use up the program's mappings or its lockable memory.
 
 use std::{fs, io};
 
 use pinhold::registrar::Mlock;
 use pinhold::{Cache, Domain};
-use pinhold_testkit::{Call, alone, process_size};
+use pinhold_testkit::{Call, Mappings, alone, process_size};
 
 use crate::support::*;
 
 fn mappings() -> usize {
-    fs::read_to_string("/proc/self/maps").unwrap().lines().count()
+    Mappings::brief().iter().count()
 }
 
-/// Maps pages that do not merge until a quarter of the limit is in use, and gives it with them.
+/// Uses a quarter of `vm.max_map_count`, with pages whose rights alternate so that they cannot
+/// merge. Returns the limit and the pages.
 fn use_a_quarter_of_the_mappings() -> (usize, Pages) {
     let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap().trim().parse().unwrap();
     let pages = Pages::untracked(limit / 4);
@@ -28,7 +29,7 @@ fn set_rights(address: usize, rights: libc::c_int) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Only root may lock that much, so the registrar cuts mappings as `mlock` does, by other means.
+/// Only root may lock this much, so the registrar splits mappings with `mprotect` instead.
 #[test]
 fn default_caches_together_leave_half_of_the_mappings() {
     alone(|| {

@@ -7,7 +7,7 @@ use std::{io, thread};
 
 use pinhold::registrar::Limits;
 use pinhold::{Access, Cache, ErrorKind, Pool};
-use pinhold_testkit::{Call, Fake, alone};
+use pinhold_testkit::{Call, Fake, Random, alone};
 
 use crate::support::{Pages, eventually, fake_cache, fake_cache_of, key_id, page};
 
@@ -128,11 +128,10 @@ fn letting_go_of_an_entry_wakes_a_waiting_pool() {
 fn the_hit_rate_on_a_skewed_trace_is_that_of_exact_lru() {
     let (buffers, capacity, requests) = (2000, 256, 40_000);
     let ((_, cache), memory) = (fake_cache_of(capacity), Pages::tracked(buffers));
-    let (mut lru, mut lru_hits, mut random) = (VecDeque::new(), 0, 1u64);
+    let (mut lru, mut lru_hits, mut random) = (VecDeque::new(), 0, Random(1));
     for _ in 0..requests {
-        random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         // Log-uniform ranks, which is Zipf's law with an exponent of 1.
-        let number = (buffers as f64).powf((random >> 11) as f64 / (1u64 << 53) as f64) as usize;
+        let number = random.size(1, buffers);
         key_id(&cache, memory.page(number));
         lru_hits +=
             lru.iter().position(|&n| n == number).and_then(|at| lru.remove(at)).iter().count();

@@ -6,9 +6,8 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::{hint, io, slice, thread};
 
 use pinhold::Cache;
-use pinhold_testkit::{Call, Fake, in_child, restrict_memlock};
+use pinhold_testkit::{Call, Fake, alone_with_alarm, in_child, restrict_memlock};
 
-use crate::process::alone_with_alarm;
 use crate::support::{Pages, can_watch, eventually, fake_cache, fake_cache_of, key_id, page};
 
 /// Runs `test` in a process of its own, while each of `noise` is called without pause.

@@ -7,8 +7,6 @@ mod host;
 mod limits;
 mod liveness;
 mod model;
-#[path = "../pool/process.rs"]
-mod process;
 mod race;
 mod remote;
 mod stale;
@@ -20,6 +18,6 @@ use std::alloc::System;
 
 use pinhold::TrackingAllocator;
 
-/// So a `Vec` of 4 KiB and more is tracked, and what comes from `malloc` or `mmap` is not.
+/// Tracks every `Vec` of 4 KiB or more. Memory from `malloc` or `mmap` stays untracked.
 #[global_allocator]
 static HEAP: TrackingAllocator<System> = TrackingAllocator::new(System);

@@ -5,27 +5,13 @@ use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
-use std::{fs, slice, thread};
+use std::{fs, slice};
 
 use pinhold::registrar::{Uring, Verbs};
 use pinhold::{Cache, Domain, Registrar, TrackedRange};
 use pinhold_loopback::{Loopback, RingLoopback, VerbsLoopback};
-pub use pinhold_testkit::page;
 use pinhold_testkit::{Fake, skip};
-
-pub const PRIVATE: libc::c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-
-/// # Safety
-///
-/// With `MAP_FIXED`, the range is the caller's and nothing refers to it.
-pub unsafe fn map(at: *mut u8, len: usize, flags: libc::c_int, fd: libc::c_int) -> *mut u8 {
-    // SAFETY: by the contract.
-    let start =
-        unsafe { libc::mmap(at.cast(), len, libc::PROT_READ | libc::PROT_WRITE, flags, fd, 0) };
-    assert_ne!(start, libc::MAP_FAILED, "{}", std::io::Error::last_os_error());
-    start.cast()
-}
+pub use pinhold_testkit::{PRIVATE, eventually, map, page};
 
 /// Mapped pages, which no allocator knows of.
 pub struct Pages {
@@ -34,7 +20,7 @@ pub struct Pages {
     len: usize,
 }
 
-// SAFETY: it owns its bytes, as a box does.
+// SAFETY: `Pages` owns its bytes, as a box does.
 unsafe impl Send for Pages {}
 // SAFETY: as above.
 unsafe impl Sync for Pages {}
@@ -56,10 +42,10 @@ impl Pages {
         pages
     }
 
-    /// Declares the pages, anew if they were declared.
+    /// Tracks the pages with a new `TrackedRange`, after dropping any earlier one.
     pub fn track(&mut self) {
         self.tracked = None;
-        // SAFETY: `drop` ends the declaration before it unmaps.
+        // SAFETY: `drop` ends the tracking before it unmaps.
         self.tracked = Some(
             unsafe { TrackedRange::new(NonNull::new(self.start).unwrap(), self.len) }.unwrap(),
         );
@@ -115,10 +101,10 @@ pub fn key_id(cache: &Cache<Fake>, bytes: &[u8]) -> u64 {
     source.key().id
 }
 
-/// Whether this machine can watch memory. If not, the test is said to be skipped.
+/// Whether this machine can watch memory. If not, this reports the test as skipped.
 pub fn can_watch() -> bool {
     let (_, cache) = fake_cache();
-    // It stays mapped, since requests go uncached while the monitor is slow over an unmap.
+    // The page stays mapped, because requests go uncached until the monitor has read an unmap.
     cache.get(&ManuallyDrop::new(Pages::untracked(1))).unwrap();
     let can = cache.stats().uncached_no_userfaultfd() == 0;
     if !can {
@@ -136,7 +122,7 @@ pub fn userfaultfds() -> Vec<RawFd> {
     fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(number).collect()
 }
 
-/// One that is not the library's, and that asks for no events.
+/// Opens a userfaultfd of the test's own, which asks for no events.
 pub fn open_userfaultfd() -> RawFd {
     let mut api = [0xAA, 0, 0u64];
     // SAFETY: the argument has the layout of `uffdio_api`.
@@ -147,16 +133,7 @@ pub fn open_userfaultfd() -> RawFd {
     }
 }
 
-#[track_caller]
-pub fn eventually(what: &str, done: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < Duration::from_secs(60), "it never happened that {what}");
-        thread::sleep(Duration::from_millis(1));
-    }
-}
-
-/// Fills `bytes` with what no earlier call gave, in every eight of them.
+/// Fills `bytes` with copies of an 8-byte stamp that no earlier call has used.
 pub fn fill_fresh(bytes: &mut [u8]) {
     static CALLS: AtomicU64 = AtomicU64::new(1);
     let stamp = CALLS.fetch_add(1, Relaxed).wrapping_mul(0x9E37_79B9_7F4A_7C15).to_le_bytes();
@@ -202,7 +179,7 @@ impl<R: Registrar> Rig<R> {
     #[track_caller]
     pub fn assert_current(&mut self, bytes: &mut [u8], after: &str) {
         assert!(self.device_sees(bytes), "the device read old pages after {after}");
-        // Not a `Vec`: a block of this size from the allocator would disturb its reuse of addresses.
+        // A `Vec` of this size would disturb the allocator's reuse of addresses.
         let mut pages = Pages::untracked(bytes.len().div_ceil(page()));
         let fresh = &mut pages[..bytes.len()];
         fill_fresh(fresh);

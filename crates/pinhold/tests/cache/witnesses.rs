@@ -6,9 +6,10 @@ use std::ptr::NonNull;
 use std::slice;
 
 use pinhold::{Access, CacheStats, TrackedRange, TrackingAllocator};
-use pinhold_testkit::{alone, assert_says, in_child, refuse_system_calls};
+use pinhold_testkit::{
+    alone, assert_says, in_child, logged, pretend_an_old_kernel, refuse_system_calls,
+};
 
-use crate::process::{logged, pretend_an_old_kernel};
 use crate::support::{
     PRIVATE, Pages, can_watch, eventually, fake_cache, key_id, open_userfaultfd, page, userfaultfds,
 };
@@ -50,7 +51,8 @@ fn each_kind_of_memory_gets_the_best_witness() {
     });
 }
 
-/// A GPU's driver holds its addresses with such a mapping, and changes what is behind them unseen.
+/// A GPU's driver reserves addresses with such a mapping, and changes the memory behind them
+/// without an event.
 #[test]
 fn addresses_that_the_processor_cannot_reach_are_uncached() {
     alone(|| {

@@ -7,9 +7,8 @@ use std::sync::{Arc, Mutex};
 use std::{fmt, io, panic};
 
 use pinhold::{Access, Arena, Domain, ErrorKind, Pool, Registrar};
-use pinhold_testkit::{Call, Fake, refuse_system_calls};
+use pinhold_testkit::{Call, Fake, alone_with_alarm, on_log, refuse_system_calls};
 
-use crate::process::{alone_with_alarm, on_log};
 use crate::support::*;
 
 /// Takes every path that logs, under each of the pool's and the budget's locks.
@@ -74,7 +73,7 @@ fn a_logger_may_use_the_pool() {
     });
 }
 
-/// The refusal is logged as an arena opens or, if it `is_late`, as one closes.
+/// The refusal is logged as an arena opens or, with `is_late`, as an arena closes.
 fn open_an_arena_on_hearing_that_membarrier_is_refused(is_late: bool) {
     static USES: AtomicUsize = AtomicUsize::new(0);
     let arena = || Arena::anonymous().size(MIB).create().unwrap();
@@ -134,7 +133,7 @@ fn a_registrar_that_asks_its_own_budget_for_memory_is_refused() {
                 assert_fails(pool.trim(), ErrorKind::InvalidInput, words);
             }
             assert_fails(Pool::builder(&domain).build(), ErrorKind::InvalidInput, words);
-            let registered = domain.register(vec![0]).map_err(Into::into);
+            let registered = domain.register(vec![0]);
             assert_fails(registered, ErrorKind::InvalidInput, words);
             elsewhere.get(UNIT).map(drop).map_err(Into::into)
         });
@@ -144,7 +143,7 @@ fn a_registrar_that_asks_its_own_budget_for_memory_is_refused() {
     });
 }
 
-/// Panics when it is shown or dropped.
+/// A value that panics when it is shown or dropped.
 #[derive(Debug)]
 struct Bomb;
 

@@ -1,11 +1,11 @@
 //! NUMA nodes, huge pages and verbs.
 
-use std::{fs, io, mem, ptr};
+use std::{io, ptr};
 
 use pinhold::registrar::{Both, Mlock, Uring, Verbs, VerbsKey};
 use pinhold::{Access, Buffer, Domain, ErrorKind, HugePages, Pool, PoolBuilder, Registrar};
 use pinhold_loopback::{Loopback, VerbsLoopback};
-use pinhold_testkit::{alone, page, restrict_memlock};
+use pinhold_testkit::{Mappings, alone, move_to_node, page, restrict_memlock};
 
 use crate::support::*;
 
@@ -13,18 +13,6 @@ const HUGE: usize = 2 * MIB;
 
 fn locking(budget: usize) -> PoolBuilder<Mlock> {
     Pool::builder(&Domain::builder(Mlock::new()).budget(budget).build().unwrap())
-}
-
-/// Moves the calling thread to the first CPU of `node`.
-fn move_to(node: u32) {
-    let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist")).unwrap();
-    let cpu = list.trim().split(['-', ',']).next().unwrap().parse().unwrap();
-    // SAFETY: zeroes are an empty set, and the call only reads it.
-    unsafe {
-        let mut set = mem::zeroed();
-        libc::CPU_SET(cpu, &mut set);
-        assert_eq!(libc::sched_setaffinity(0, size_of_val(&set), &set), 0);
-    }
 }
 
 /// Asserts that the kernel has every page of these buffers on `node`.
@@ -50,17 +38,9 @@ fn assert_on<R: Registrar>(buffers: &[Buffer<R>], node: u32) {
     assert_eq!(nodes, [node as i32]);
 }
 
-/// The kernel's figure of that name, in bytes, for the mapping that has `bytes`.
+/// The size of this name, in bytes, that `smaps` gives for the mapping that contains `bytes`.
 fn smaps(bytes: &[u8], name: &str) -> usize {
-    let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
-    let has_them = |line: &str| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        let address = |text| usize::from_str_radix(text, 16).ok();
-        Some((address(start)?..address(end)?).contains(&bytes.as_ptr().addr()))
-    };
-    let mut lines = smaps.lines().skip_while(|line| has_them(line) != Some(true));
-    let figure = lines.find_map(|line| line.strip_prefix(name)?.strip_suffix("kB")).unwrap();
-    figure.trim_start_matches([':', ' ']).trim().parse::<usize>().unwrap() * KIB
+    Mappings::detailed().containing(bytes.as_ptr()).size(name)
 }
 
 #[test]
@@ -70,7 +50,7 @@ fn slabs_land_on_the_calling_threads_node() {
     // In later turns, the other node has free buffers of each class.
     for node in [0, 1, 0, 1] {
         on_another_thread(|| {
-            move_to(node);
+            move_to_node(node);
             for (count, len) in [(300, KIB), (80, UNIT), (1, 5 * MIB)] {
                 assert_on(&take(&pool, count, len), node);
             }
@@ -87,8 +67,8 @@ fn slabs_land_on_the_calling_threads_node() {
 fn the_node_is_bound_and_not_left_to_the_first_touch() {
     // The fake touches no page.
     let pool = Pool::builder(&Rig::new(MIB).domain).build().unwrap();
-    let mut buffers = on_another_thread(|| (move_to(1), take(&pool, 2, UNIT)).1);
-    move_to(0);
+    let mut buffers = on_another_thread(|| (move_to_node(1), take(&pool, 2, UNIT)).1);
+    move_to_node(0);
     buffers.iter_mut().for_each(|buffer| buffer.fill(1));
     assert_on(&buffers, 1);
 }
@@ -97,8 +77,8 @@ fn the_node_is_bound_and_not_left_to_the_first_touch() {
 #[ignore = "needs the guest"]
 fn a_buffer_freed_on_another_node_goes_home() {
     let pool = locking(64 * MIB).build().unwrap();
-    let far = on_another_thread(|| (move_to(1), take(&pool, 256, KIB)).1);
-    move_to(0);
+    let far = on_another_thread(|| (move_to_node(1), take(&pool, 256, KIB)).1);
+    move_to_node(0);
     drop(far);
     assert_on(&take(&pool, 256, KIB), 0);
 }
@@ -107,8 +87,8 @@ fn a_buffer_freed_on_another_node_goes_home() {
 #[ignore = "needs the guest"]
 fn another_nodes_buffer_is_better_than_none() {
     let pool = locking(MIB).class(UNIT, 4).temporary(false).build().unwrap();
-    on_another_thread(|| (move_to(1), take(&pool, 4, UNIT)));
-    move_to(0);
+    on_another_thread(|| (move_to_node(1), take(&pool, 4, UNIT)));
+    move_to_node(0);
     assert_on(&[pool.try_get(UNIT).unwrap()], 1);
     assert_eq!(take_all(&pool, UNIT).len(), 4);
 }
@@ -118,7 +98,7 @@ fn another_nodes_buffer_is_better_than_none() {
 fn slabs_land_on_a_chosen_node() {
     for (node, huge_pages) in [(0, HugePages::Never), (1, HugePages::Auto), (1, HugePages::Always)]
     {
-        move_to(1 - node);
+        move_to_node(1 - node);
         let builder = locking(64 * MIB).node(node).huge_pages(huge_pages);
         let pool = builder.preallocate(UNIT, 40).build().unwrap();
         for (count, len) in [(100, KIB), (50, UNIT), (1, 6 * MIB)] {
@@ -133,14 +113,15 @@ fn slabs_land_on_a_chosen_node() {
 #[test]
 #[ignore = "needs the guest"]
 fn huge_pages_are_used_as_the_setting_says() {
-    // Huge pages that are set aside, transparent ones, and what the pool says.
+    // Returns whether the pages are reserved huge pages, whether they are transparent huge pages,
+    // and the pool's `huge_bytes`.
     let huge_bytes = |builder: PoolBuilder<Mlock>, len| {
         let pool = builder.build().unwrap();
         let buffer = pool.get(len).unwrap();
         let set_aside = smaps(&buffer, "KernelPageSize") == HUGE;
         (set_aside, smaps(&buffer, "AnonHugePages") >= HUGE, pool.stats().huge_bytes())
     };
-    move_to(0);
+    move_to_node(0);
     let with = |when| locking(64 * MIB).huge_pages(when);
     assert_eq!(huge_bytes(with(HugePages::Always), KIB), (true, false, HUGE));
     assert_eq!(huge_bytes(with(HugePages::Auto), KIB), (false, false, 0));

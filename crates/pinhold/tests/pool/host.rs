@@ -1,22 +1,15 @@
 //! What a pool's and an arena's memory does to the program's forks and core dumps.
 
-use std::{env, fs};
+use std::env;
 
 use pinhold::{Arena, HugePages, Pool};
-use pinhold_testkit::{alone, in_child};
+use pinhold_testkit::{Mappings, alone, in_child};
 
 use crate::support::*;
 
 /// Whether the kernel would write the page at `start` to a core dump.
 fn is_dumped(start: *const u8) -> bool {
-    let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
-    let has_it = |line: &&str| {
-        let bound = |text| usize::from_str_radix(text, 16).ok();
-        let range = line.split(' ').next().and_then(|range| range.split_once('-'));
-        range.is_some_and(|(from, to)| (bound(from)..bound(to)).contains(&Some(start.addr())))
-    };
-    let mut lines = smaps.lines().skip_while(|line| !has_it(line));
-    !lines.find(|line| line.starts_with("VmFlags:")).unwrap().contains(" dd")
+    !Mappings::detailed().containing(start).has_flag("dd")
 }
 
 fn assert_dumped(expected: bool) {

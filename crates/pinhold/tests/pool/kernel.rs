@@ -15,7 +15,7 @@ use pinhold_testkit::{
 
 use crate::support::*;
 
-/// What the kernel says that this process has locked.
+/// The bytes that the kernel counts as locked by this process.
 fn locked_bytes() -> usize {
     pinhold_testkit::process_size("VmLck")
 }
@@ -103,7 +103,7 @@ fn a_ring_reaches_a_shared_mapping_in_pieces() {
     // SAFETY: the name is a C string, and the new descriptor is nobody else's.
     let file = unsafe { File::from_raw_fd(libc::memfd_create(c"shared".as_ptr(), 0)) };
     file.set_len(3 * UNIT as u64).unwrap();
-    let start = map(3 * UNIT, libc::MAP_SHARED, file.as_raw_fd());
+    let start = map_for_good(3 * UNIT, libc::MAP_SHARED, file.as_raw_fd());
     // SAFETY: the pages stay mapped, and nothing refers to them.
     let registration =
         unsafe { domain.register_raw(start, 3 * UNIT, Access::LOCAL_WRITE) }.unwrap();
@@ -190,7 +190,8 @@ fn default_budgets_together_leave_the_program_lockable_memory() {
         attachment.hold(&arena.alloc(UNIT).unwrap()).unwrap();
         assert_eq!(locked_bytes(), 3 * MIB);
 
-        // What one gives up, another may keep, and it makes room among its own for a new class.
+        // One budget may keep what another has given up. A budget makes room for a new class by
+        // giving up its own idle regions.
         pools[0].trim().unwrap();
         drop(pools[0].get(MIB).unwrap());
         for len in [UNIT, 2 * UNIT] {

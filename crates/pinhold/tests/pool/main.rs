@@ -14,7 +14,6 @@ mod kernel;
 mod model;
 mod ownership;
 mod pressure;
-mod process;
 mod reentry;
 mod stress;
 mod support;

@@ -7,9 +7,8 @@ use std::thread;
 
 use pinhold::registrar::Mlock;
 use pinhold::{Arena, Cache, Domain, ErrorKind, Registrar, Result};
-use pinhold_testkit::{Call, Fake, assert_says};
+use pinhold_testkit::{Call, Fake, alone_with_alarm, assert_says};
 
-use crate::process::alone_with_alarm;
 use crate::support::*;
 
 type Request = Arc<dyn Fn() -> Result<()> + Send + Sync>;
@@ -33,7 +32,7 @@ const REQUESTS: [fn(&Rig) -> Request; 3] = [
     },
 ];
 
-/// Runs `hook` inside the rig's next registration, and keeps what it gives.
+/// Runs `hook` inside the rig's next registration, and keeps its result.
 fn in_next_registration(
     rig: &Rig,
     hook: impl FnOnce() -> Result<()> + Send + 'static,
@@ -141,7 +140,7 @@ fn what_a_registrar_drops_is_deregistered_after_it_returns() {
     });
 }
 
-/// One of the same name may be its clone, and share its lock.
+/// Two registrars of the same name may be clones that share a lock.
 #[test]
 fn a_registrar_ends_a_region_on_its_budget_at_once_only_if_that_is_of_another_kind() {
     fn is_ended_at_once(other: impl Registrar) -> bool {

@@ -1,5 +1,5 @@
-//! Many threads at once. Each buffer carries its owner's mark, so one that is handed out twice, or
-//! whose slab ends under it, shows.
+//! Many threads at once. Each buffer carries its owner's mark, which reveals a buffer that is
+//! handed out twice, or whose slab ends while it is in use.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use pinhold::{Buffer, ErrorKind, Pool};
-use pinhold_testkit::{Fake, alone, refuse_system_calls};
+use pinhold_testkit::{Fake, Random, alone, refuse_system_calls};
 
 use crate::support::*;
 
@@ -34,16 +34,16 @@ impl Drop for Marked {
     }
 }
 
-/// Runs `step` on several threads, with numbers that look random, and `meddle` on one more.
+/// Runs `step` on several threads, with random numbers, and `meddle` on one more thread.
 fn storm(step: impl Fn(usize) + Sync, meddle: impl Fn() + Sync) {
     let (end, done) = (Instant::now() + Duration::from_secs(1), AtomicBool::new(false));
-    let work = |mut state: usize| {
+    let work = |seed: usize| {
+        let mut random = Random(seed as u64);
         for turn in 0.. {
             if turn >= 300 && Instant::now() > end {
                 break;
             }
-            state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-            step(state >> 33);
+            step(random.below(1 << 31));
         }
     };
     thread::scope(|scope| {
@@ -151,9 +151,9 @@ fn no_waiter_misses_its_wake_up() {
     // A lost wake-up shows only if no later one makes up for it, so all threads meet often.
     let meeting = Barrier::new(THREADS);
     let work = |thread: usize| {
-        let mut longest = Duration::ZERO;
-        for round in 0..1000usize {
-            let dice = (round * THREADS + thread).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 40;
+        let (mut longest, mut random) = (Duration::ZERO, Random(thread as u64));
+        for _ in 0..1000 {
+            let dice = random.below(1 << 24);
             let (pool, len) = (&pools[dice % 3], [KIB, UNIT, 2 * UNIT, 3 * UNIT][dice / 3 % 4]);
             let timeout = if dice / 12 % 5 == 1 { Duration::ZERO } else { LONG };
             meeting.wait();

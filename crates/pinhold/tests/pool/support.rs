@@ -1,6 +1,5 @@
 //! What the tests of this folder share.
 
-use std::fmt::Debug;
 use std::pin::Pin;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicBool;
@@ -11,15 +10,12 @@ use std::time::Duration;
 use std::{iter, thread};
 
 use pinhold::registrar::{Limits, Uring};
-use pinhold::{Access, Buffer, Domain, ErrorKind, Hold, Pool, PoolBuilder, Registrar, Result};
+use pinhold::{Access, Buffer, Domain, Hold, Pool, PoolBuilder, Registrar, Result};
 use pinhold_loopback::{Loopback, RingLoopback};
-use pinhold_testkit::{Call, Fake, assert_says, skip};
+use pinhold_testkit::{Call, Fake, PRIVATE, map, skip};
+pub use pinhold_testkit::{KIB, MIB, assert_fails, logged};
 
-pub use crate::process::logged;
-
-pub const KIB: usize = 1 << 10;
-pub const MIB: usize = 1 << 20;
-/// Whole pages of any size, and a default class whose first slab is one buffer.
+/// A multiple of every page size. It is also a default class whose first slab is one buffer.
 pub const UNIT: usize = 64 * KIB;
 /// A timeout that a correct run never reaches.
 pub const LONG: Duration = Duration::from_secs(60);
@@ -40,7 +36,7 @@ impl Rig {
         Self { domain: fake.domain(budget), fake }
     }
 
-    /// On one node, so that counts do not depend on where the scheduler puts a thread.
+    /// A builder for a pool on node 0, so that counts do not depend on where a thread runs.
     pub fn builder(&self) -> PoolBuilder<Fake> {
         Pool::builder(&self.domain).node(0)
     }
@@ -66,8 +62,8 @@ impl Rig {
         self.stall(|call| matches!(call, Call::Deregister(_)))
     }
 
-    /// Makes the next call that `picks` picks block. The first channel says that it has begun, and
-    /// dropping the second lets it and all others go on.
+    /// Blocks the registrar's calls for which `picks` is true. The receiver gets a message when
+    /// such a call begins. Dropping the sender lets that call, and all later ones, go on.
     pub fn stall(&self, picks: fn(&Call) -> bool) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
         let ((begun, hear), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
         let resumed = Mutex::new(resumed);
@@ -96,30 +92,19 @@ pub fn find<R: Registrar>(domain: &Domain<R>, bytes: &[u8]) -> Option<Hold<R>> {
     domain.lookup(bytes.as_ptr(), bytes.len(), Access::LOCAL_WRITE).unwrap()
 }
 
-#[track_caller]
-pub fn assert_fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
-    let error = result.unwrap_err();
-    assert_eq!(error.kind(), kind, "{error}");
-    assert_says(&error, words);
-}
-
 pub fn on_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join().unwrap())
 }
 
-/// Pages that stay mapped until the process ends.
-pub fn map(len: usize, flags: libc::c_int, file: libc::c_int) -> NonNull<u8> {
-    let protection = libc::PROT_READ | libc::PROT_WRITE;
-    // SAFETY: a new mapping disturbs nothing.
-    let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, file, 0) };
-    assert_ne!(start, libc::MAP_FAILED);
-    NonNull::new(start.cast()).unwrap()
+/// Maps pages that stay mapped until the process ends.
+pub fn map_for_good(len: usize, flags: libc::c_int, file: libc::c_int) -> NonNull<u8> {
+    // SAFETY: no test passes `MAP_FIXED` here.
+    NonNull::new(unsafe { map(ptr::null_mut(), len, flags, file) }).unwrap()
 }
 
 pub fn private_pages(len: usize) -> &'static mut [u8] {
-    let start = map(len, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1);
     // SAFETY: the pages are new, and are never unmapped.
-    unsafe { NonNull::slice_from_raw_parts(start, len).as_mut() }
+    unsafe { NonNull::slice_from_raw_parts(map_for_good(len, PRIVATE, -1), len).as_mut() }
 }
 
 /// A ring with these settings, or `None` after saying that the test is skipped.
@@ -143,14 +128,14 @@ pub fn assert_reaches<L: Loopback>(device: &mut L, bytes: &mut [u8], key: &L::Ke
     let old = bytes[0];
     let pattern = |step: u8| (0..).map(move |at: usize| (at % 251) as u8 ^ old.wrapping_add(step));
     bytes.iter_mut().zip(pattern(1)).for_each(|(byte, new)| *byte = new);
-    assert!(device.read(bytes.as_ptr(), bytes.len(), key).unwrap() == bytes, "it reads others");
+    assert!(device.read(bytes.as_ptr(), bytes.len(), key).unwrap() == bytes, "read other bytes");
     let written: Vec<u8> = pattern(2).take(bytes.len()).collect();
     // SAFETY: the bytes are borrowed for writing.
     unsafe { device.write(bytes.as_mut_ptr(), key, &written) }.unwrap();
-    assert!(written == bytes, "it writes elsewhere");
+    assert!(written == bytes, "the device wrote elsewhere");
 }
 
-/// The same, for a buffer and the key that a lookup gives, which must be the buffer's own.
+/// Like [`assert_reaches`], with the key that a lookup gives, which must be the buffer's own.
 #[track_caller]
 pub fn assert_reaches_buffer<R: Registrar>(
     device: &mut impl Loopback<Key = R::Key>,
@@ -186,11 +171,11 @@ impl Request {
         Self { future: Box::pin(async move { pool.get_async(len).await }), woken: Arc::default() }
     }
 
-    /// One that had to wait.
+    /// A request whose first poll has left it waiting.
     #[track_caller]
     pub fn waiting(pool: &Pool<Fake>, len: usize) -> Self {
         let mut request = Self::new(pool, len);
-        assert!(request.poll().is_pending(), "it did not have to wait");
+        assert!(request.poll().is_pending(), "the request did not have to wait");
         request.assert_waits();
         request
     }
@@ -221,11 +206,11 @@ impl Request {
     #[track_caller]
     pub fn assert_waits(&mut self) {
         let outcome = self.run();
-        assert!(outcome.is_none(), "it ended with {outcome:?}");
+        assert!(outcome.is_none(), "the request ended with {outcome:?}");
     }
 
     #[track_caller]
     pub fn outcome(&mut self) -> Result<Buffer<Fake>> {
-        self.run().expect("it still waits")
+        self.run().expect("the request still waits")
     }
 }

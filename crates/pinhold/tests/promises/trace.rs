@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{fs, mem, ptr};
+use std::{mem, ptr};
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, PROT_READ, PROT_WRITE, sock_filter};
+use pinhold_testkit::{Mapping, Mappings, install_filter, map};
 
 pub const LINE: usize = 64;
 const PAGE: usize = 4096;
@@ -15,10 +16,11 @@ const TRAP_FLAG: i64 = 1 << 8;
 /// The tracer's own `mprotect`s carry this in an argument that the call ignores.
 const OURS: u32 = 0x7ACE;
 
-/// Shared with the copy, which has one thread and has ended before they are read: so Relaxed.
+/// The stores that the copy has made, in memory that it shares with the test. Relaxed is enough,
+/// because the copy has one thread and has ended before the test reads the notes.
 struct Notes {
     count: AtomicUsize,
-    /// The stores from here on are of the instruction that is being stepped over.
+    /// The index of the first store of the instruction that is being stepped over.
     stepped: AtomicUsize,
     addresses: [AtomicUsize; 1 << 16],
 }
@@ -41,7 +43,7 @@ extern "C" fn on_signal(
     info: &libc::siginfo_t,
     context: &mut libc::ucontext_t,
 ) {
-    let notes = NOTES.get().expect("they were set before the copy was made");
+    let notes = NOTES.get().expect("the notes were set before the fork");
     let flags = &mut context.uc_mcontext.gregs[libc::REG_EFL as usize];
     if signal == libc::SIGSEGV {
         // SAFETY: a fault has an address.
@@ -59,13 +61,9 @@ extern "C" fn on_signal(
 }
 
 fn writable_mappings() -> Vec<Range<usize>> {
-    let writable = |line: &str| {
-        let (range, rest) = line.split_once(' ')?;
-        let (start, end) = range.split_once('-')?;
-        let address = |text| usize::from_str_radix(text, 16).ok();
-        rest.starts_with("rw").then_some(address(start)?..address(end)?)
-    };
-    fs::read_to_string("/proc/self/maps").unwrap().lines().filter_map(writable).collect()
+    let writable =
+        |mapping: Mapping| mapping.permissions.starts_with("rw").then_some(mapping.range);
+    Mappings::brief().iter().filter_map(writable).collect()
 }
 
 /// The calling thread's stack, with its thread-local storage.
@@ -84,7 +82,7 @@ fn kill_on_system_calls() {
     let step = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
     let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0);
     let equal = |value: libc::c_long, jt, jf| step(BPF_JMP | BPF_JEQ, value as u32, jt, jf);
-    pinhold_testkit::install_filter(&mut [
+    install_filter(&mut [
         load(mem::offset_of!(libc::seccomp_data, nr)),
         equal(libc::SYS_rt_sigreturn, 4, 0),
         equal(libc::SYS_exit_group, 3, 0),
@@ -99,13 +97,9 @@ fn kill_on_system_calls() {
 /// The cache lines that `work` writes outside its thread's stack, or `None` if it makes a system
 /// call. No other thread may be inside the allocator or the library meanwhile.
 pub fn lines_written(work: impl FnOnce()) -> Option<BTreeSet<usize>> {
-    let (rights, flags) = (PROT_READ | PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
-    // SAFETY: the mapping is new and stays, and zeroes are `Notes`.
-    let notes: &Notes = unsafe {
-        let start = libc::mmap(ptr::null_mut(), size_of::<Notes>(), rights, flags, -1, 0);
-        assert_ne!(start, libc::MAP_FAILED);
-        &*start.cast()
-    };
+    let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
+    // SAFETY: the mapping is new and is never unmapped, and zeroes are valid `Notes`.
+    let notes: &Notes = unsafe { &*map(ptr::null_mut(), size_of::<Notes>(), flags, -1).cast() };
     NOTES.set(Some(notes));
     let (stack, start) = (own_stack(), ptr::from_ref(notes).addr());
     let mut parts = writable_mappings();

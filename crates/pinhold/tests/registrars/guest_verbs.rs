@@ -4,13 +4,13 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::{fs, io, ptr, thread};
+use std::{io, ptr, thread};
 
 use pinhold::registrar::{Verbs, VerbsKey};
 use pinhold::{Access, Arena, Cache, Domain, ErrorKind, Pool, Registrar};
 use pinhold_loopback::{Address, Local, Loopback, QueuePair, Remote};
+use pinhold_testkit::{alone_with_alarm, logged, open_descriptors, pretend_an_old_kernel};
 
-use crate::process::{alone_with_alarm, logged, pretend_an_old_kernel};
 use crate::rigs::verbs_loopback;
 use crate::support::{
     Memory, assert_says, in_child, open_verbs, page, pages, restrict_memlock, without_forks,
@@ -31,13 +31,12 @@ fn opens_a_device_by_name() {
 #[ignore = "needs the guest"]
 fn closes_the_device_with_its_last_clone() {
     in_child(|| {
-        let descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
-        let before = descriptors();
+        let before = open_descriptors();
         let clone = open_verbs().clone();
         Memory::new(1).pin(&clone, 0..1).end();
-        assert!(descriptors() > before);
+        assert!(open_descriptors() > before);
         drop(clone);
-        assert_eq!(descriptors(), before);
+        assert_eq!(open_descriptors(), before);
     });
 }
 
@@ -175,7 +174,7 @@ fn an_old_kernel_gets_a_warning_about_fork() {
     });
 }
 
-/// A registrar of the program's own that goes through libibverbs, as one on UCX does.
+/// A registrar of the program's own that goes through libibverbs, as a registrar on UCX does.
 struct Wrapped(Verbs);
 
 impl Registrar for Wrapped {
@@ -234,10 +233,10 @@ fn children_get_all_memory<R: Registrar<Key = VerbsKey>>(verbs: &Verbs, registra
     let mut device = pinhold_loopback::VerbsLoopback::new(verbs).unwrap();
     assert_eq!(device.read(source.as_ptr(), 4000, source.key()).unwrap(), [2; 4000]);
     assert_eq!(cache.stats().misses(), 1);
-    // It registers heap pages without a domain, so children lack those while it lives.
+    // The loopback registers heap pages without a domain, so children lack them while it lives.
     drop(device);
 
-    // Nor does a fork come between a registration and its undoing.
+    // No fork may come between a registration and the undoing of its `MADV_DONTFORK`.
     let (busy, done) = (vec![4u8; 1 << 20], AtomicBool::new(false));
     thread::scope(|scope| {
         scope.spawn(|| {

@@ -5,8 +5,6 @@ mod examples;
 mod guest_verbs;
 mod mlock;
 mod own;
-#[path = "../pool/process.rs"]
-mod process;
 mod rigs;
 mod several;
 mod support;

@@ -3,14 +3,15 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::{fs, io, iter, process, slice};
+use std::{io, iter, process, slice};
 
 use pinhold::registrar::Verbs;
 use pinhold::{Access, Registrar};
 use pinhold_loopback::Loopback;
+use pinhold_testkit::{Mappings, PRIVATE, Random, map};
 pub use pinhold_testkit::{assert_says, in_child, page, restrict_memlock, without_forks};
 
-/// The bytes of these pages.
+/// The range of offsets that these pages cover.
 pub fn pages(numbers: Range<usize>) -> Range<usize> {
     numbers.start * page()..numbers.end * page()
 }
@@ -21,28 +22,28 @@ pub struct Memory {
     count: usize,
 }
 
-// SAFETY: it is only an address range, and tests give each thread bytes of its own.
+// SAFETY: `Memory` is only an address range, and tests give each thread bytes of its own.
 unsafe impl Sync for Memory {}
 
 impl Memory {
     pub fn new(count: usize) -> Self {
         // With a spare page at each end, no other test's memory fits in a hole of two pages.
-        let wide = map(ptr::null_mut(), (count + 2) * page(), 0);
-        // SAFETY: that is inside the mapping.
+        let wide = map_small_pages(ptr::null_mut(), (count + 2) * page(), 0);
+        // SAFETY: the address is inside the mapping.
         Self { start: unsafe { wide.add(page()) }, count }
     }
 
     pub fn at(&self, offset: usize) -> NonNull<u8> {
         assert!(offset < self.count * page());
-        // SAFETY: that is inside the mapping.
+        // SAFETY: the address is inside the mapping.
         unsafe { self.start.add(offset) }
     }
 
     pub fn replace(&self, bytes: Range<usize>) {
-        map(self.at(bytes.start).as_ptr(), bytes.len(), libc::MAP_FIXED);
+        map_small_pages(self.at(bytes.start).as_ptr(), bytes.len(), libc::MAP_FIXED);
     }
 
-    /// Another thread may map the hole at once, unless this is done [`in_child`].
+    /// Unmaps the bytes. Another thread may map the hole at once, unless this runs [`in_child`].
     pub fn unmap(&self, bytes: Range<usize>) {
         // SAFETY: the range is ours, and nothing refers to it.
         assert_eq!(unsafe { libc::munmap(self.at(bytes.start).as_ptr().cast(), bytes.len()) }, 0);
@@ -56,18 +57,13 @@ impl Memory {
 
     /// The numbers of the pages that the kernel says are locked.
     pub fn locked_pages(&self) -> Vec<usize> {
-        let (mut locked, mut mapping) = (Vec::new(), 0..0);
-        for line in fs::read_to_string("/proc/self/smaps").unwrap().lines() {
-            let address = |text| usize::from_str_radix(text, 16).unwrap();
-            if let Some((start, end)) = line.split(' ').next().unwrap().split_once('-') {
-                mapping = address(start)..address(end);
-            } else if line.starts_with("VmFlags:") && line.contains(" lo ") {
-                let inside =
-                    |&number: &usize| mapping.contains(&self.at(number * page()).addr().get());
-                locked.extend((0..self.count).filter(inside));
-            }
-        }
-        locked
+        let mappings = Mappings::detailed();
+        let locked = Vec::from_iter(mappings.iter().filter(|mapping| mapping.has_flag("lo")));
+        let is_locked = |&number: &usize| {
+            let address = self.at(number * page()).addr().get();
+            locked.iter().any(|mapping| mapping.range.contains(&address))
+        };
+        (0..self.count).filter(is_locked).collect()
     }
 
     pub fn register<'r, R: Registrar>(
@@ -93,14 +89,12 @@ impl Memory {
     }
 }
 
-fn map(at: *mut u8, len: usize, flags: libc::c_int) -> NonNull<u8> {
-    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+fn map_small_pages(at: *mut u8, len: usize, flags: libc::c_int) -> NonNull<u8> {
     // SAFETY: the range is new or ours, and nothing refers to it.
     unsafe {
-        let start = libc::mmap(at.cast(), len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
-        assert_ne!(start, libc::MAP_FAILED);
-        libc::madvise(start, len, libc::MADV_NOHUGEPAGE);
-        NonNull::new(start.cast()).unwrap()
+        let start = map(at, len, flags | PRIVATE | libc::MAP_NORESERVE, -1);
+        libc::madvise(start.cast(), len, libc::MADV_NOHUGEPAGE);
+        NonNull::new(start).unwrap()
     }
 }
 
@@ -111,18 +105,14 @@ pub struct Region<'r, R: Registrar> {
     pub key: R::Key,
 }
 
-/// Bytes that no other call gives, in this process or another.
+/// Random bytes that no other call returns, in this process or another.
 fn fresh_bytes(len: usize) -> Vec<u8> {
-    let mut state = RandomState::new().hash_one(process::id());
-    let next = || {
-        state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
-        (state >> 56) as u8
-    };
-    iter::repeat_with(next).take(len).collect()
+    let mut random = Random(RandomState::new().hash_one(process::id()));
+    iter::repeat_with(|| random.bits() as u8).take(len).collect()
 }
 
 impl<R: Registrar> Region<'_, R> {
-    /// Stores new bytes all over the region, and gives them.
+    /// Stores new bytes all over the region, and returns them.
     pub fn fill(&self) -> Vec<u8> {
         let bytes = fresh_bytes(self.len);
         // SAFETY: the region is mapped, and nothing refers to it.
@@ -158,7 +148,7 @@ impl<R: Registrar> Region<'_, R> {
     }
 }
 
-/// libibverbs locks its list of devices.
+/// Opens the first device. libibverbs locks its list of devices, so no test may fork meanwhile.
 pub fn open_verbs() -> Verbs {
     without_forks(Verbs::open_first).unwrap()
 }

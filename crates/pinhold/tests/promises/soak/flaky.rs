@@ -1,4 +1,4 @@
-//! Chance, and a real registrar that sometimes fails.
+//! A real registrar that fails at random.
 
 use std::io;
 use std::ptr::NonNull;
@@ -6,25 +6,7 @@ use std::sync::Mutex;
 
 use pinhold::registrar::{Limits, Uring, UringKey};
 use pinhold::{Access, Registrar};
-
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        self.0 ^ self.0 >> 29
-    }
-
-    pub fn below(&mut self, limit: usize) -> usize {
-        (self.next() >> 16) as usize % limit
-    }
-
-    /// From 8 bytes to 256 KiB, with each doubling as likely as any other.
-    pub fn length(&mut self) -> usize {
-        let least = 8 << self.below(15);
-        least + self.below(least)
-    }
-}
+use pinhold_testkit::Random;
 
 pub struct Flaky(pub Uring, pub Mutex<Random>);
 

@@ -1,70 +1,29 @@
 //! Pool, cache and arena together on one tight budget: 64 threads in each of several processes,
 //! forks, kills, a registrar that fails at random, and real I/O whose bytes are checked.
 //!
-//! `SOAK_SECONDS` and `SOAK_SEED` change how long it runs and what it does.
+//! `SOAK_SECONDS` and `SOAK_SEED` change how long the soak runs and what it does.
 
 mod flaky;
 mod worker;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::FromRawFd;
-use std::panic::{self, AssertUnwindSafe};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use pinhold::arena::WhenFull;
 use pinhold::{Arena, Budget};
 use pinhold_loopback::RingLoopback;
-use pinhold_testkit::{alone, skip};
+use pinhold_testkit::{ForkedChild, Random, alone, open_descriptors, process_size, skip};
 
-use flaky::Random;
-use worker::Commons;
+use worker::{Commons, start_process};
 
 fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| text.parse().expect("a whole number"))
 }
 
-/// A forked process, which is killed if it is dropped.
-struct Process(libc::pid_t);
-
-impl Process {
-    fn start(work: impl FnOnce()) -> Self {
-        // SAFETY: the child ends with `_exit`, or with its parent.
-        unsafe {
-            let child = libc::fork();
-            assert!(child >= 0);
-            if child == 0 {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                libc::_exit(panic::catch_unwind(AssertUnwindSafe(work)).is_err().into());
-            }
-            Self(child)
-        }
-    }
-
-    /// Sends `signal`, which may be 0, and returns the status that the process ends with.
-    fn end(self, signal: libc::c_int) -> libc::c_int {
-        let (child, mut status) = (std::mem::ManuallyDrop::new(self).0, -1);
-        // SAFETY: it is our own child, which has not been waited for.
-        unsafe {
-            libc::kill(child, signal);
-            assert_eq!(libc::waitpid(child, &mut status, 0), child);
-        }
-        status
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        Self(self.0).end(libc::SIGKILL);
-    }
-}
-
-fn open_descriptors() -> usize {
-    fs::read_dir("/proc/self/fd").unwrap().count()
-}
-
 fn resident_bytes() -> usize {
-    pinhold_testkit::process_size("RssAnon")
+    process_size("RssAnon")
 }
 
 /// Works in rounds, each with a domain of its own, and checks that they leave nothing behind.
@@ -76,7 +35,7 @@ fn survive(commons: &Commons, seed: u64, seconds: u64) {
         // SAFETY: the call takes only a number.
         unsafe { libc::alarm(length.as_secs() as u32 + 120) };
         worker::round(commons, seed + round, length);
-        // SAFETY: it only gives free memory back.
+        // SAFETY: the call only gives free memory back.
         unsafe { libc::malloc_trim(0) };
         let now = (open_descriptors(), resident_bytes());
         // The first round has started the library's threads, and made the tables that stay.
@@ -108,19 +67,19 @@ fn soak() {
         };
         let commons = &Commons { arena, handles_in, handles_out };
 
-        let survivor = Process::start(|| survive(commons, seed, seconds));
+        let mut survivor = start_process(|| survive(commons, seed, seconds));
         let (mut random, start, mut kills) = (Random(seed), Instant::now(), 0);
         let victim =
-            |seed| Process::start(move || worker::round(commons, seed, Duration::from_secs(3600)));
-        let mut victims = [victim(random.next()), victim(random.next())];
+            |seed| start_process(move || worker::round(commons, seed, Duration::from_secs(3600)));
+        let mut victims = [victim(random.bits()), victim(random.bits())];
         while start.elapsed().as_secs() < seconds {
             thread::sleep(Duration::from_millis(random.below(600) as u64));
-            let old = std::mem::replace(&mut victims[random.below(2)], victim(random.next()));
-            assert_eq!(old.end(libc::SIGKILL), libc::SIGKILL, "it had failed by itself");
+            let mut old = std::mem::replace(&mut victims[random.below(2)], victim(random.bits()));
+            old.kill();
             kills += 1;
         }
-        victims.into_iter().for_each(|old| assert_eq!(old.end(libc::SIGKILL), libc::SIGKILL));
-        assert_eq!(survivor.end(0), 0, "the survivor failed or hung");
+        victims.iter_mut().for_each(ForkedChild::kill);
+        survivor.join();
 
         commons.arena.check().unwrap();
         commons.arena.clear().unwrap();

@@ -12,9 +12,9 @@ use pinhold::arena::Attachment;
 use pinhold::registrar::{Uring, UringKey};
 use pinhold::{Arena, Buffer, Cache, Domain, Error, ErrorKind, Handle, Pool, Result};
 use pinhold_loopback::{Loopback, RingLoopback};
+use pinhold_testkit::{ForkedChild, PRIVATE, Random, exit_after, map};
 
-use super::Process;
-use super::flaky::{Flaky, Random};
+use super::flaky::Flaky;
 
 const THREADS: u64 = 64;
 
@@ -24,6 +24,20 @@ pub struct Commons {
     /// A pipe of exported handles, which never blocks.
     pub handles_in: File,
     pub handles_out: File,
+}
+
+/// Runs `work` in a forked child, which is killed if the calling thread ends first.
+pub fn start_process(work: impl FnOnce()) -> ForkedChild {
+    ForkedChild::fork().unwrap_or_else(|| {
+        // SAFETY: the call takes only numbers.
+        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
+        exit_after(work)
+    })
+}
+
+/// A length from 8 bytes to 256 KiB, with each doubling as likely as any other.
+fn length(random: &mut Random) -> usize {
+    random.size(8, 256 << 10)
 }
 
 /// `len` bytes that repeat `stamp`, so that any reader can check them.
@@ -50,20 +64,20 @@ struct Worker<'a> {
 impl Worker<'_> {
     /// The device must write and read the very pages that `bytes` has.
     fn through_device(&self, bytes: *mut [u8], key: &UringKey, random: &mut Random) {
-        let fresh = stamped(random.next(), bytes.len());
+        let fresh = stamped(random.bits(), bytes.len());
         // SAFETY: every caller owns the bytes, and has no other reference to them in use.
         unsafe {
             self.device.lock().unwrap().write(bytes.cast(), key, &fresh).unwrap();
             thread::yield_now();
             assert!(*bytes == *fresh, "the device wrote elsewhere, or another thread wrote here");
-            (*bytes).copy_from_slice(&stamped(random.next(), bytes.len()));
+            (*bytes).copy_from_slice(&stamped(random.bits(), bytes.len()));
             let seen = self.device.lock().unwrap().read(bytes.cast(), bytes.len(), key).unwrap();
             assert!(*bytes == *seen, "the device read other pages");
         }
     }
 
     fn pool(&self, random: &mut Random) -> Result<()> {
-        let (pool, len) = (&self.pools[random.below(2)], random.length());
+        let (pool, len) = (&self.pools[random.below(2)], length(random));
         let mut buffer = match random.below(8) {
             0 => pool.try_get(len),
             1 => pool.get_timeout(len, Duration::from_millis(5)),
@@ -87,16 +101,14 @@ impl Worker<'_> {
     }
 
     fn heap(&self, random: &mut Random) -> Result<()> {
-        self.cached(&mut vec![0; random.length()], random)
+        self.cached(&mut vec![0; length(random)], random)
     }
 
     fn mapping(&self, random: &mut Random) -> Result<()> {
-        let (len, flags) = (random.length(), libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let len = length(random);
         // SAFETY: the mapping is new, and is used only until it is unmapped.
         unsafe {
-            let start =
-                libc::mmap(ptr::null_mut(), len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
-            assert_ne!(start, libc::MAP_FAILED);
+            let start = map(ptr::null_mut(), len, PRIVATE, -1).cast();
             let result = (0..2).try_for_each(|_| {
                 libc::madvise(start, len, libc::MADV_DONTNEED);
                 self.cached(slice::from_raw_parts_mut(start.cast(), len), random)
@@ -108,13 +120,13 @@ impl Worker<'_> {
 
     fn block(&self, random: &mut Random) -> Result<()> {
         let Commons { arena, handles_in, .. } = self.commons;
-        let mut block = arena.alloc(random.length())?;
+        let mut block = arena.alloc(length(random))?;
         let held = self.attachment.hold(&block)?;
         self.through_device(&raw mut block[..], held.key(), random);
         match random.below(3) {
             // If the pipe is full, the export times out.
             0 => drop((&*handles_in).write(&block.export().to_bytes())),
-            1 => arena.publish([random.next() as u8], block)?,
+            1 => arena.publish([random.bits() as u8], block)?,
             _ => {}
         }
         Ok(())
@@ -122,7 +134,7 @@ impl Worker<'_> {
 
     fn others_bytes(&self, random: &mut Random) -> Result<()> {
         let Commons { arena, handles_out, .. } = self.commons;
-        if let Some(view) = arena.get([random.next() as u8])? {
+        if let Some(view) = arena.get([random.bits() as u8])? {
             let before = view.to_vec();
             thread::yield_now();
             assert!(*view == *before, "a reader was disturbed");
@@ -138,12 +150,12 @@ impl Worker<'_> {
     fn disturb(&self, random: &mut Random) -> Result<()> {
         match random.below(8) {
             0 => {
-                let child = Process::start(|| {
+                let mut child = start_process(|| {
                     assert_eq!(self.pools[0].get(100).unwrap_err().kind(), ErrorKind::Forked);
                     assert_eq!(self.cache.get(b"x").unwrap_err().kind(), ErrorKind::Forked);
                     self.others_bytes(random).unwrap_or_else(excuse);
                 });
-                assert_eq!(child.end(0), 0, "a forked child failed");
+                child.join();
                 Ok(())
             }
             1..4 => self.cache.flush(),
@@ -191,7 +203,7 @@ pub fn round(commons: &Commons, seed: u64, length: Duration) {
     };
     thread::scope(|scope| {
         for index in 0..THREADS {
-            let random = Random(Random(seed).next() ^ index);
+            let random = Random(Random(seed).bits() ^ index);
             // A failure must end the process before the kill that would hide it.
             let work = panic::AssertUnwindSafe(|| work(random));
             scope.spawn(|| panic::catch_unwind(work).unwrap_or_else(|_| process::exit(1)));
