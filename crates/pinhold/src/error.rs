@@ -25,7 +25,7 @@ pub enum ErrorKind {
     Forked,
     /// This machine lacks the library, device or kernel feature, or refuses it.
     Unsupported,
-    /// It is still in use.
+    /// The object is still in use.
     Busy,
     /// Memory or metadata was damaged: a write after free, a double free, a broken arena.
     Corrupt,
@@ -33,7 +33,7 @@ pub enum ErrorKind {
     NotFound,
     /// The name is taken.
     AlreadyExists,
-    /// It belongs to someone else.
+    /// The object belongs to someone else.
     PermissionDenied,
     /// The handle was claimed already, or its block was reclaimed.
     StaleHandle,
@@ -79,7 +79,7 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    /// An error that the system caused. `message` is complete, so it words `cause` itself.
+    /// An error that the system caused. `message` is used as it is, so it must describe `cause`.
     #[cold]
     pub(crate) fn caused(kind: ErrorKind, message: impl Into<String>, cause: &io::Error) -> Self {
         let os_code = os_code(cause);
@@ -98,37 +98,31 @@ impl Error {
 
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
-        match &self.0 {
-            Repr::Fixed((kind, _)) => *kind,
-            Repr::Built(built) => built.kind,
-        }
+        self.parts().0
     }
 
     /// The `errno` behind this error, if a system call or a registrar gave one.
     pub fn raw_os_error(&self) -> Option<i32> {
-        match &self.0 {
-            Repr::Fixed(_) => None,
-            Repr::Built(built) => built.os_code,
-        }
+        self.parts().2
     }
 
-    fn message(&self) -> &str {
+    fn parts(&self) -> (ErrorKind, &str, Option<i32>) {
         match &self.0 {
-            Repr::Fixed((_, message)) => message,
-            Repr::Built(built) => &built.message,
+            Repr::Fixed((kind, message)) => (*kind, message, None),
+            Repr::Built(built) => (built.kind, &built.message, built.os_code),
         }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.message())
+        f.write_str(self.parts().1)
     }
 }
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.kind(), self.message())
+        write!(f, "{:?}: {}", self.kind(), self.parts().1)
     }
 }
 

@@ -59,7 +59,7 @@ const TABLE: &[(&str, &str, Parser)] = &[
         let words = Vec::from_iter(LevelFilter::iter().map(|level| (level.as_str(), level)));
         one_of(text, &words).map(|level| to.log = Some(level))
     }),
-    // Arenas read it themselves, each time that one is opened.
+    // This variable is read anew each time that an arena is opened.
     ("PINHOLD_DIR", "the folder of named arenas", |_, _| Ok(())),
 ];
 
@@ -111,12 +111,12 @@ impl Setting {
         &self.name
     }
 
-    /// What it sets, or `None` if there is no setting of that name.
+    /// What the variable sets, or `None` if there is no setting of that name.
     pub fn about(&self) -> Option<&str> {
         self.about
     }
 
-    /// Its text, unless it is unset or empty.
+    /// The variable's text, unless it is unset or empty.
     pub fn value(&self) -> Option<&str> {
         self.value.as_deref()
     }
@@ -126,7 +126,7 @@ impl Setting {
         self.problem.as_deref()
     }
 
-    /// For `libpinhold`, whose callers cannot install a logger. Not a part of the API.
+    /// Logs warnings for programs that cannot install a logger. This is not a part of the API.
     #[doc(hidden)]
     pub fn log_warnings_by_default() {
         log_to_stderr(overrides().log.unwrap_or(LevelFilter::Warn));
@@ -186,7 +186,7 @@ fn loaded() -> &'static (Overrides, Vec<Setting>) {
         if let Some(level) = overrides.log {
             log_to_stderr(level);
         }
-        // Not through the log, which the operator who made the mistake may never see.
+        // Problems bypass the log, which the operator who made the mistake may never see.
         settings.iter().filter_map(Setting::problem).for_each(|problem| tell("warn", problem));
         (overrides, settings)
     })
@@ -203,13 +203,13 @@ pub(crate) fn check() -> Result<()> {
     known.find_map(Setting::problem).map_or(Ok(()), |problem| Err(Error::invalid(problem)))
 }
 
-/// One write, so that the lines of threads and processes do not mix.
+/// Prints a line in one write, so that the lines of threads and processes do not mix.
 fn tell(level: &str, message: impl fmt::Display) {
     // With the standard error gone, there is nobody to tell.
     let _ = io::stderr().write_all(format!("pinhold: {level}: {message}\n").as_bytes());
 }
 
-/// Does nothing in a program that has a logger, whose own filter then decides.
+/// Installs our logger, unless the program has one, whose own filter then decides.
 fn log_to_stderr(level: LevelFilter) {
     if level != LevelFilter::Off && log::set_logger(&Stderr).is_ok() {
         log::set_max_level(level);

@@ -23,7 +23,7 @@ const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 pub struct ByteSize(pub(crate) usize);
 
 impl ByteSize {
-    /// That many bytes.
+    /// The size of that many bytes.
     pub const fn new(bytes: usize) -> Self {
         Self(bytes)
     }

@@ -24,7 +24,7 @@ impl Access {
     /// The device may reorder its accesses, so only a completion shows that data has arrived.
     pub const RELAXED_ORDERING: Self = Self(16);
 
-    /// The flags of both, as `|` gives, in a `const` context.
+    /// The flags of both sets, as `|` gives, in a `const` context.
     pub const fn union(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
@@ -44,7 +44,7 @@ impl Access {
         Self(bits)
     }
 
-    /// Whether it allows all of `wanted`, and reorders only if that does.
+    /// Whether these flags allow all of `wanted`, and agree with it on relaxed ordering.
     pub(crate) const fn can_stand_in_for(self, wanted: Self) -> bool {
         self.contains(wanted) && (self.0 ^ wanted.0) & Self::RELAXED_ORDERING.0 == 0
     }

@@ -2,7 +2,6 @@
 
 use std::{error, fmt, io};
 
-use super::LeftRegistered;
 use crate::runtime::fork::Generation;
 
 /// Adds words to an error, which keeps its kind and becomes the new error's source.
@@ -10,13 +9,13 @@ pub(super) fn explain(cause: io::Error, why: &str) -> io::Error {
     explain_as(cause.kind(), cause, why)
 }
 
-/// The same, with another kind.
+/// As [`explain`], but the new error has another kind.
 pub(super) fn explain_as(kind: io::ErrorKind, cause: io::Error, why: &str) -> io::Error {
     let message = format!("{cause}: {why}");
     io::Error::new(kind, Explained { message, cause: Some(cause) })
 }
 
-/// The same kind, words and `errno`, with none of the program's code left inside.
+/// Copies an error's kind, words and `errno`, with none of the program's code left inside.
 pub(crate) fn in_own_words(error: io::Error) -> io::Error {
     if error.get_ref().is_none_or(|inner| inner.is::<LeftRegistered>()) {
         return error;
@@ -66,3 +65,16 @@ pub(super) fn left_registered(first: &dyn fmt::Display, undo: &dyn fmt::Display)
     let message = format!("{first}; undoing the part that had succeeded failed too: {undo}");
     io::Error::other(LeftRegistered(message))
 }
+
+/// The payload of the error of a `register` that failed half-way and could not undo the first half.
+/// The domain treats it like a failed `deregister`.
+#[derive(Debug)]
+pub(crate) struct LeftRegistered(pub(crate) String);
+
+impl fmt::Display for LeftRegistered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl error::Error for LeftRegistered {}

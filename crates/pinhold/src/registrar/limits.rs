@@ -1,6 +1,7 @@
 //! What a registrar can take.
 
 use crate::runtime::thread;
+use crate::{Error, Result};
 
 /// What a registrar can take. The default has no limit but the process's memlock limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,7 +11,7 @@ pub struct Limits {
     thread: Option<u64>,
     overlap: bool,
     memlock: bool,
-    /// What a registrar of ours is known not to do. Any other may do both.
+    /// Only pinhold's own registrars can clear these two flags.
     may_split_mappings: bool,
     may_use_verbs: bool,
 }
@@ -76,8 +77,16 @@ impl Limits {
         self.thread.is_some()
     }
 
+    /// The limits that suit all of `members`.
+    pub(super) fn joint(members: impl IntoIterator<Item = Self>) -> Result<Self> {
+        let message = "cannot combine registrars that must be called on different threads. Give \
+                       each a domain of its own; the domains can share a budget.";
+        let none = Self::default().without_memlock().without_splits().without_verbs();
+        members.into_iter().try_fold(none, Self::and).ok_or_else(|| Error::invalid(message))
+    }
+
     /// The tighter of each limit, or `None` if no thread suits both.
-    pub(super) fn and(self, other: Self) -> Option<Self> {
+    fn and(self, other: Self) -> Option<Self> {
         let conflict = self.thread.zip(other.thread).is_some_and(|(ours, theirs)| ours != theirs);
         (!conflict).then_some(Self {
             max_region_len: self.max_region_len.min(other.max_region_len),

@@ -1,5 +1,5 @@
-//! The kernel's locks on pages. The calls are raw, because sanitizers turn the C library's into
-//! nothing, though not all of them.
+//! The kernel's locks on pages. The calls are raw, because sanitizers turn some, but not all, of
+//! the C library's wrappers into no-ops.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -29,8 +29,8 @@ pub(super) fn lock(pages: &Range<usize>) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether any of the pages is locked. The kernel refuses to invalidate those, and for others it
-/// does nothing.
+/// Whether any of the pages is locked. `msync` refuses to invalidate locked pages, and does nothing
+/// to others.
 pub(super) fn has_lock(pages: &Range<usize>) -> bool {
     // SAFETY: the call changes nothing.
     let ask =
@@ -47,7 +47,7 @@ pub(super) fn locked_parts(pages: Range<usize>) -> Vec<Range<usize>> {
 }
 
 /// Unlocks what is mapped of `pages`, and says whether that was all of them. `munlock` stops at
-/// the first hole, and a late deregistration may find any number of those.
+/// the first hole, and a late deregistration may find any number of holes.
 pub(super) fn unlock(pages: Range<usize>) -> bool {
     // SAFETY: unlocking changes no contents, and the kernel checks the range.
     let unlock = |part: &Range<usize>| unsafe {
@@ -60,9 +60,9 @@ pub(super) fn unlock(pages: Range<usize>) -> bool {
     }
 }
 
-/// `pages` in parts that each lie in one mapping or in none.
+/// Splits `pages` into parts that each lie in one mapping or in none.
 fn mapped_parts(pages: Range<usize>) -> Vec<Range<usize>> {
-    /// Up to here, a call for each page costs less than the list of a large process's mappings.
+    /// For this many pages, a call for each costs less than listing a large process's mappings.
     const FEW_PAGES: usize = 256;
     let listed = (pages.len() > FEW_PAGES * page_size()).then(|| vma::within(&pages)).flatten();
     match listed {

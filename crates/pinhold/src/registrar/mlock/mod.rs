@@ -1,6 +1,6 @@
 //! The registrar that needs no device.
 
-mod counts;
+mod coverage;
 mod kernel;
 mod strays;
 
@@ -15,7 +15,7 @@ use crate::memory::remaps;
 use crate::runtime::fork::{Generation, PerProcess};
 use crate::sys::sync::lock;
 use crate::sys::{map, page_size, page_span};
-use counts::Counts;
+use coverage::Coverage;
 use strays::Strays;
 
 /// The kernel keeps one lock bit for a page, so all registrars must count together. A forked
@@ -24,9 +24,9 @@ static LOCKS: PerProcess<Mutex<Locks>> = PerProcess::new();
 
 #[derive(Default)]
 struct Locks {
-    regions: Counts,
-    /// The pages of those that the program had locked itself, each counted once.
-    programs: Counts,
+    regions: Coverage,
+    /// The regions' pages that the program had locked itself, each counted once.
+    programs: Coverage,
     strays: Strays,
 }
 
@@ -56,12 +56,12 @@ pub struct Mlock;
 #[derive(Debug)]
 pub struct MlockKey {
     locked_in: Generation,
-    /// [`remaps::count`] at that time.
+    /// [`remaps::count`] when the region was locked.
     remaps: u64,
 }
 
 impl Mlock {
-    /// The registrar.
+    /// Makes the registrar.
     pub const fn new() -> Self {
         Self
     }
@@ -77,10 +77,10 @@ impl Registrar for Mlock {
         access: Access,
     ) -> io::Result<MlockKey> {
         let (pages, remaps) = (page_span(start.addr().get(), len), remaps::count());
-        // Once they are counted no other thread unlocks the pages, so the slow call needs no mutex.
+        // No other thread unlocks pages that are counted, so the slow call needs no mutex.
         let to_lock = lock(LOCKS.get()).begin(&pages);
         if let Err(error) = to_lock.iter().try_for_each(kernel::lock) {
-            // A failed call may have locked a part.
+            // A failed call may have locked a part of the range.
             lock(LOCKS.get()).end(pages, remaps);
             return Err(zero_limit_as_no_room(error));
         }
@@ -111,7 +111,6 @@ impl Locks {
     /// Counts a region, and returns the parts of it to lock. Those include pages that were counted
     /// before, since they may have been replaced.
     fn begin(&mut self, pages: &Range<usize>) -> Vec<Range<usize>> {
-        self.strays.prepare();
         let unsure = [self.regions.gaps(pages), self.disown(pages)].concat();
         for part in unsure.into_iter().flat_map(kernel::locked_parts) {
             self.programs.add(part);
@@ -120,24 +119,23 @@ impl Locks {
         self.programs.gaps(pages)
     }
 
-    /// Stops taking the locks on `pages` for the program's, and returns where there were any.
+    /// Stops counting the locks on `pages` as the program's, and returns the parts that had them.
     fn disown(&mut self, pages: &Range<usize>) -> Vec<Range<usize>> {
         let parts = self.programs.runs(pages);
-        parts.iter().for_each(|part| self.programs.remove(part.clone(), drop));
+        parts.iter().for_each(|part| _ = self.programs.remove(part.clone()));
         parts
     }
 
-    fn is_all_ours(regions: &Counts, programs: &Counts, pages: &Range<usize>) -> bool {
+    fn is_all_ours(regions: &Coverage, programs: &Coverage, pages: &Range<usize>) -> bool {
         regions.gaps(pages).is_empty() && programs.runs(pages).is_empty()
     }
 
-    /// It unlocks with the mutex held, or it could undo the lock of a region that came in between.
+    /// Ends a region. Unlocking outside the mutex could undo the lock of a region begun meanwhile.
     fn end(&mut self, pages: Range<usize>, remaps_before: u64) {
-        let mut uncovered = Vec::new();
-        self.regions.remove(pages.clone(), |part| uncovered.push(part));
-        // Where another region goes on, the lock may be a new one.
+        let uncovered = self.regions.remove(pages.clone());
+        // Where another region remains, a lock may be that region's, and hide the loss of ours.
         let mut may_be_lost = !self.regions.runs(&pages).is_empty();
-        for part in uncovered {
+        for part in uncovered.into_iter().rev() {
             for ours in self.programs.gaps(&part) {
                 let (was_there, next) = (kernel::has_lock(&ours), ours.end..ours.end + page_size());
                 may_be_lost |= !(kernel::unlock(ours) && was_there);
@@ -150,6 +148,7 @@ impl Locks {
             self.disown(&part);
         }
         self.strays.may_have_moved |= may_be_lost && remaps::any_since(remaps_before);
+        // A mapping can move again during a search, so the search is repeated a few times.
         for _ in 0..4 {
             let Self { regions, programs, strays } = self;
             let ours = regions.covered() - programs.covered();

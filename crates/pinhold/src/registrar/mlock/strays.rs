@@ -2,7 +2,7 @@
 //!
 //! `mremap`, and so `realloc`, takes a lock along when it moves a mapping, and extends it over all
 //! that the mapping grows by. So when a region's lock has gone in such a call, or goes on past its
-//! end, the mappings are searched for our mark.
+//! end, the mappings are searched for our mark, the on-fault flag.
 
 use std::mem;
 use std::ops::Range;
@@ -11,35 +11,36 @@ use std::time::Instant;
 use super::kernel;
 use crate::sys::vma::{self, Vma};
 
-/// A lock past a region's end is mostly the program's own. After a search for those that finds
-/// nothing, the next waits this many times as long as it took.
+/// A lock past a region's end is mostly the program's own. So after a search that finds nothing,
+/// the next one for such a lock waits this many times as long as that search took.
 const REST: u32 = 200;
-/// How many such places are remembered meanwhile.
+/// How many ends of regions are remembered during that wait.
 const MOST_ENDS: usize = 64;
 
-#[derive(Default)]
 pub(super) struct Strays {
-    /// Whether a lock may have moved since the sums last agreed.
+    /// Whether a lock may have moved since the kernel's sum of locked bytes last equalled ours.
     pub(super) may_have_moved: bool,
-    /// The ends of regions, past which there was a lock.
+    /// The ends of regions past which there was a lock.
     ends: Vec<usize>,
-    /// Whether the program had locks with our mark before we had any. `None` until the first.
-    mark_is_shared: Option<bool>,
+    /// Whether the program had locks with our mark before we had any.
+    mark_is_shared: bool,
     not_before: Option<Instant>,
 }
 
-/// The mappings that have our mark. Those that are kept out of dumps hold somebody's secrets.
+/// The mappings with our mark, except those kept out of dumps, which hold somebody's secrets.
 fn marked() -> impl Iterator<Item = Vma> {
     vma::with_flags(|flags| flags.contains(&"lf") && !flags.contains(&"dd")).into_iter().flatten()
 }
 
-impl Strays {
-    /// Call it before anything is locked.
-    pub(super) fn prepare(&mut self) {
-        let is_shared = || kernel::locked_bytes() != Some(0) && marked().next().is_some();
-        self.mark_is_shared.get_or_insert_with(is_shared);
+impl Default for Strays {
+    /// Looks for the mark, and so must run before any region is locked.
+    fn default() -> Self {
+        let mark_is_shared = kernel::locked_bytes() != Some(0) && marked().next().is_some();
+        Self { may_have_moved: false, ends: Vec::new(), mark_is_shared, not_before: None }
     }
+}
 
+impl Strays {
     pub(super) fn may_have_grown_past(&mut self, end: usize) {
         if self.ends.len() == MOST_ENDS {
             self.ends.remove(0);
@@ -55,11 +56,11 @@ impl Strays {
     ) -> Vec<Range<usize>> {
         let start = Instant::now();
         let is_due = !self.ends.is_empty() && self.not_before.is_none_or(|time| start >= time);
-        if !(self.may_have_moved || is_due) || self.mark_is_shared == Some(true) {
+        if !(self.may_have_moved || is_due) || self.mark_is_shared {
             return Vec::new();
         }
         let locked = kernel::locked_bytes().unwrap_or(0);
-        // Less than is counted means regions that are gone and not yet ended, which may hide one.
+        // A shortfall means regions that are unmapped and not yet ended, which may hide a stray.
         if locked < ours {
             return Vec::new();
         }

@@ -3,7 +3,6 @@
 use std::io;
 use std::ptr::NonNull;
 
-use super::joint_limits;
 use super::setback::{Setback, attempt};
 use crate::Result;
 use crate::registrar::{Access, Limits, Registrar};
@@ -29,13 +28,13 @@ pub struct Both<A, B> {
 }
 
 impl<A: Registrar, B: Registrar> Both<A, B> {
-    /// Combines the two.
+    /// Combines the two registrars.
     ///
     /// # Errors
     ///
     /// If they must be called on different threads.
     pub fn new(first: A, second: B) -> Result<Self> {
-        let limits = joint_limits([first.limits(), second.limits()])?;
+        let limits = Limits::joint([first.limits(), second.limits()])?;
         let name = format!("{} + {}", first.name(), second.name());
         Ok(Self { first, second, name, limits })
     }
@@ -60,7 +59,7 @@ impl<A: Registrar, B: Registrar> Registrar for Both<A, B> {
         len: usize,
         access: Access,
     ) -> io::Result<Self::Key> {
-        // SAFETY: the caller's word holds for each member, and a key goes back to its maker.
+        // SAFETY: the caller's guarantee covers each member, and a key goes back to its maker.
         unsafe {
             let first = self.first.register(start, len, access)?;
             match attempt(|| self.second.register(start, len, access)) {

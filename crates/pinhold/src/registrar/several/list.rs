@@ -3,7 +3,6 @@
 use std::io;
 use std::ptr::NonNull;
 
-use super::joint_limits;
 use super::setback::{Setback, attempt};
 use crate::registrar::{Access, Limits, Registrar};
 use crate::{Error, Result};
@@ -39,7 +38,7 @@ impl<R: Registrar> Several<R> {
         if members.is_empty() {
             return Err(Error::invalid("cannot combine no registrars: give at least one."));
         }
-        let limits = joint_limits(members.iter().map(R::limits))?;
+        let limits = Limits::joint(members.iter().map(R::limits))?;
         let name = members.iter().map(R::name).collect::<Vec<_>>().join(" + ");
         Ok(Self { members, name, limits })
     }
@@ -62,7 +61,7 @@ impl<R: Registrar> Several<R> {
     ) -> Result<(), Setback> {
         let mut outcome = Ok(());
         for (member, key) in self.members.iter().zip(keys).rev() {
-            // SAFETY: the caller's word.
+            // SAFETY: the caller guarantees that this member made this key for this range.
             outcome = outcome.and(attempt(|| unsafe { member.deregister(start, len, key) }));
         }
         outcome
@@ -80,7 +79,7 @@ impl<R: Registrar> Registrar for Several<R> {
     ) -> io::Result<Self::Key> {
         let mut keys = Vec::with_capacity(self.members.len());
         for member in &self.members {
-            // SAFETY: the caller's word holds for each member.
+            // SAFETY: the caller's guarantee covers each member.
             match attempt(|| unsafe { member.register(start, len, access) }) {
                 Ok(key) => keys.push(key),
                 Err(setback) => {
@@ -93,7 +92,7 @@ impl<R: Registrar> Registrar for Several<R> {
     }
 
     unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: Self::Key) -> io::Result<()> {
-        // SAFETY: the caller's word that `register` made these keys for this range.
+        // SAFETY: the caller guarantees that `register` made these keys for this range.
         unsafe { self.give_back(start, len, key.into()) }.map_err(Setback::pass_on)
     }
 

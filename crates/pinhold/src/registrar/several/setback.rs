@@ -1,4 +1,4 @@
-//! A member's error or panic, held while the other members are put back.
+//! A member's error or panic, held while the other members are rolled back.
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
@@ -11,9 +11,9 @@ pub(super) enum Setback {
     Panic(Box<dyn Any + Send>),
 }
 
-/// Calls a member.
+/// Calls a member, and catches its panic.
 pub(super) fn attempt<T>(call: impl FnOnce() -> io::Result<T>) -> Result<T, Setback> {
-    // A panic is passed on or reported, so nobody takes the member for unharmed.
+    // A panic is passed on or reported, so nobody assumes that the member is unharmed.
     panic::catch_unwind(AssertUnwindSafe(call)).map_err(Setback::Panic)?.map_err(Setback::Error)
 }
 

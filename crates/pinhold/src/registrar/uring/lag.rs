@@ -1,5 +1,6 @@
-//! Older kernels give an emptied slot's pages back to the memlock limit about a second late, and
-//! no call hurries them. Without a wait, a domain that has just made room would still be refused.
+//! Before Linux 6.4, the kernel gives an emptied slot's pages back to the memlock limit about a
+//! second late, and no call hurries them. Without a wait, a domain that has just made room would
+//! still be refused.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -7,32 +8,17 @@ use std::{io, thread};
 
 use crate::runtime::fork::PerProcess;
 use crate::sys::sync::lock;
-use crate::sys::version;
 
 /// The kernel's second, with as much again for a busy machine.
 const LONGEST: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// One for all rings, as they draw on one limit.
-static LAG: PerProcess<Lag> = PerProcess::new();
+/// All rings share this time, as they draw on one limit.
+static LAST_RELEASE: PerProcess<Mutex<Option<Instant>>> = PerProcess::new();
 
-struct Lag {
-    applies: bool,
-    last_release: Mutex<Option<Instant>>,
-}
-
-impl Default for Lag {
-    fn default() -> Self {
-        Self { applies: !version::is_at_least(6, 4), last_release: Mutex::default() }
-    }
-}
-
-/// Notes that a slot was emptied just now.
+/// Notes that a slot was emptied just now, on a kernel that lags.
 pub(super) fn note_release() {
-    let lag = LAG.get();
-    if lag.applies {
-        *lock(&lag.last_release) = Some(Instant::now());
-    }
+    *lock(LAST_RELEASE.get()) = Some(Instant::now());
 }
 
 /// Calls `pin`, and again while it lacks room that may be on its way back.
@@ -41,8 +27,8 @@ pub(super) fn outwait(pin: impl Fn() -> io::Result<()>) -> io::Result<()> {
         outcome.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENOMEM))
     };
     let mut outcome = pin();
-    // Read once, so that later releases cannot make the wait endless.
-    let released = lacks_room(&outcome).then(|| *lock(&LAG.get().last_release)).flatten();
+    // The time is read once, so that later releases cannot make the wait endless.
+    let released = lacks_room(&outcome).then(|| *lock(LAST_RELEASE.get())).flatten();
     while lacks_room(&outcome) && released.is_some_and(|then| then.elapsed() < LONGEST) {
         thread::sleep(PAUSE);
         outcome = pin();

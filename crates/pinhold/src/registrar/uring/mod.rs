@@ -1,7 +1,9 @@
 //! io_uring's fixed buffers.
 
-mod claim;
 mod lag;
+#[cfg(all(test, loom))]
+mod loom_tests;
+mod reservation;
 mod ring;
 mod setup;
 
@@ -16,10 +18,10 @@ use super::failure::{explain, left_registered, refuse_if_forked};
 use super::{Access, Limits, Registrar};
 use crate::runtime::callback::say;
 use crate::runtime::fork::Generation;
-use crate::sys::page_span;
 use crate::sys::sync::lock;
+use crate::sys::{page_span, version};
 use crate::{ByteSize, Error, Result};
-use claim::Claim;
+use reservation::Reservation;
 use ring::{EMPTY, Ring};
 
 const MAX_SLOTS: u16 = 1 << 14;
@@ -34,7 +36,8 @@ const MAX_REGION_LEN: usize = 1 << 30;
 /// Before Linux 6.4, ended regions count against the memlock limit for another second. A
 /// registration that meets the limit then waits for them, for up to two seconds.
 ///
-/// [`Uring::new`] keeps the ring open. For one that a runtime owns and closes, use [`Uring::weak`].
+/// [`Uring::new`] keeps the ring open. For a ring that a runtime owns and closes, use
+/// [`Uring::weak`].
 ///
 /// The ring of the `io-uring` crate is [`AsFd`] only with that crate's `io_safety` feature.
 ///
@@ -47,11 +50,12 @@ const MAX_REGION_LEN: usize = 1 << 30;
 /// ```
 pub struct Uring {
     rings: Vec<Ring>,
-    claims: Vec<Claim>,
+    reservations: Vec<Reservation>,
     slots: Range<u16>,
-    /// The longest unused comes first, so that I/O with an ended key meets an empty slot and fails.
+    /// Slots are reused oldest first, so that I/O with an ended key meets an empty slot and fails.
     free: Mutex<VecDeque<u16>>,
     limits: Limits,
+    kernel_lags: bool,
     made_in: Generation,
 }
 
@@ -122,7 +126,7 @@ impl Uring {
             )));
         }
         let attached = rings.map(|ring| setup::attach(ring?, &slots));
-        let (rings, claims): (Vec<_>, Vec<_>) = attached.collect::<Result<_>>()?;
+        let (rings, reservations): (Vec<_>, Vec<_>) = attached.collect::<Result<_>>()?;
         if rings.is_empty() {
             return Err(Error::invalid("cannot register with no ring: give at least one."));
         }
@@ -136,33 +140,34 @@ impl Uring {
         }
         Ok(Self {
             rings,
-            claims: claims.into_iter().flatten().collect(),
+            reservations: reservations.into_iter().flatten().collect(),
             free: Mutex::new(slots.clone().collect()),
             slots,
             limits,
+            kernel_lags: !version::is_at_least(6, 4),
             made_in: Generation::current(),
         })
     }
 
     fn take_slot(&self) -> io::Result<u16> {
-        let slot = lock(&self.free).pop_front();
+        let (slot, slots) = (lock(&self.free).pop_front(), &self.slots);
         slot.ok_or_else(|| {
             let message = format!(
-                "all {} slots ({:?}) of the ring's table are in use. Give `Uring::new` a wider \
-                 range of slots (up to {MAX_SLOTS}), or hold fewer regions at once",
-                self.slots.len(),
-                self.slots,
+                "all {} slots ({slots:?}) of the ring's table are in use. Give `Uring::new` a \
+                 wider range of slots (up to {MAX_SLOTS}), or hold fewer regions at once",
+                slots.len(),
             );
             io::Error::new(io::ErrorKind::StorageFull, message)
         })
     }
 
-    /// Empties `slot` in each of `rings`, even after one has failed. Only then is it free again.
+    /// Empties `slot` in each of `rings`, even after one has failed. The slot is free again only if
+    /// all succeed.
     fn release_slot(&self, slot: u16, rings: &[Ring]) -> io::Result<()> {
         let mut outcome = Ok(());
         for ring in rings {
             outcome = outcome.and(unless_closed(ring.set(slot, &EMPTY)).map(drop));
-            lag::note_release();
+            self.kernel_lags.then(lag::note_release);
         }
         outcome.map(|()| lock(&self.free).push_back(slot)).map_err(in_words)
     }
@@ -193,11 +198,8 @@ impl Registrar for Uring {
         }
         if !any_is_open {
             self.release_slot(index, &[])?;
-            let closed = io::Error::from_raw_os_error(libc::EBADF);
-            return Err(explain(
-                closed,
-                "the ring was closed. Make a new registrar for a new ring",
-            ));
+            let why = "the ring was closed. Make a new registrar for a new ring";
+            return Err(explain(io::Error::from_raw_os_error(libc::EBADF), why));
         }
         Ok(UringKey { index })
     }
@@ -220,36 +222,35 @@ impl Registrar for Uring {
     }
 }
 
-/// Says whether the ring was open. One that was closed has given up its table by itself.
+/// Says whether the ring was open. A closed ring has given up its table by itself.
 fn unless_closed(outcome: io::Result<()>) -> io::Result<bool> {
     match outcome {
-        Err(error) if ring::is_closed(&error) => Ok(false),
+        Err(error) if error.raw_os_error() == Some(libc::EBADF) => Ok(false),
         outcome => outcome.map(|()| true),
     }
 }
 
 fn in_words(error: io::Error) -> io::Error {
-    match error.raw_os_error() {
-        Some(libc::EFAULT | libc::EOPNOTSUPP) => explain(
-            error,
+    let why = match error.raw_os_error() {
+        Some(libc::EFAULT | libc::EOPNOTSUPP) => {
             "io_uring pins only writable memory that no disk file backs. Copy the data into a \
-             pool buffer",
-        ),
-        Some(libc::EEXIST) => explain(error, "the ring is SINGLE_ISSUER, and another thread's"),
-        Some(libc::ENXIO | libc::EINVAL) => explain(
-            error,
+             pool buffer"
+        }
+        Some(libc::EEXIST) => "the ring is SINGLE_ISSUER, and another thread's",
+        Some(libc::ENXIO | libc::EINVAL) => {
             "the ring's table of fixed buffers was unregistered or replaced. Leave it in place \
-             while the registrar lives",
-        ),
-        _ => error,
-    }
+             while the registrar lives"
+        }
+        _ => return error,
+    };
+    explain(error, why)
 }
 
 impl Drop for Uring {
     fn drop(&mut self) {
         if !self.made_in.is_current() {
             // The slots stay the parent's.
-            mem::forget(mem::take(&mut self.claims));
+            mem::forget(mem::take(&mut self.reservations));
             return;
         }
         // The table itself stays: on older kernels, unregistering it waits for all of the ring's

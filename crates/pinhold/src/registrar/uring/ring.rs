@@ -40,21 +40,12 @@ struct Update {
 pub(super) enum Ring {
     /// A descriptor of our own for the caller's ring, so that closing theirs cannot misdirect us.
     Own(File),
-    /// The caller's number, and what tells whether it still means that ring.
+    /// The caller's descriptor, and the identity that tells whether it still means that ring.
     Weak(RawFd, (libc::dev_t, libc::ino_t)),
 }
 
-/// Whether an error says that a weak ring's owner has closed it.
-pub(super) fn is_closed(error: &io::Error) -> bool {
-    error.raw_os_error() == Some(libc::EBADF)
-}
-
 impl Ring {
-    pub(super) fn new(ring: BorrowedFd<'_>) -> io::Result<Self> {
-        Ok(Self::Own(ring.try_clone_to_owned()?.into()))
-    }
-
-    /// `None` if rings cannot be told apart.
+    /// Refers to the caller's descriptor, or gives `None` if rings cannot be told apart.
     pub(super) fn weak(ring: BorrowedFd<'_>) -> Option<Self> {
         let fd = ring.as_raw_fd();
         Some(Self::Weak(fd, descriptor::identity(fd)?)).filter(|ring| ring.identity().is_some())
@@ -71,7 +62,8 @@ impl Ring {
             false => Err(io::Error::from_raw_os_error(libc::EBADF)),
         };
         // The number can be closed and given to another ring at any time, but a duplicate cannot.
-        // It is checked before too, since closing a duplicate of a file ends the program's locks on it.
+        // The original is checked too: closing a duplicate of a file ends the program's locks on
+        // it.
         // SAFETY: the call takes only numbers.
         match check(unsafe { libc::fcntl(checked(fd)?, libc::F_DUPFD_CLOEXEC, 3) }) {
             Ok(duplicate) => {
@@ -103,14 +95,16 @@ impl Ring {
     }
 
     /// Pins `region` and puts it in `slot`. I/O in flight keeps the pages that were there before.
-    pub(super) fn set(&self, slot: u16, region: &libc::iovec) -> io::Result<()> {
-        self.update(slot, region)
+    pub(super) fn set(&self, slot: u16, region: *const libc::iovec) -> io::Result<()> {
+        let iovecs = region.expose_provenance() as u64;
+        let update = Update { first_slot: slot.into(), iovecs, count: 1, ..<_>::default() };
+        self.call(REGISTER_BUFFERS_UPDATE, &update)
     }
 
     /// Whether this thread could set `slot`. It changes nothing: the kernel checks the thread and
     /// the slot first, and then fails to read the entry.
     pub(super) fn probe(&self, slot: u16) -> io::Result<()> {
-        match self.update(slot, ptr::null()) {
+        match self.set(slot, ptr::null()) {
             Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Ok(()),
             other => other,
         }
@@ -127,17 +121,11 @@ impl Ring {
         inode.try_into().ok().filter(|_| inode != shared)
     }
 
-    fn update(&self, slot: u16, entry: *const libc::iovec) -> io::Result<()> {
-        let iovecs = entry.expose_provenance() as u64;
-        let update = Update { first_slot: slot.into(), iovecs, count: 1, ..<_>::default() };
-        self.call(REGISTER_BUFFERS_UPDATE, &update)
-    }
-
     fn call<T>(&self, opcode: libc::c_uint, argument: &T) -> io::Result<()> {
         let argument = ptr::from_ref(argument);
         self.with_fd(|fd| {
             loop {
-                // SAFETY: for both opcodes the kernel only reads, and checks each address that it reads.
+                // SAFETY: for both opcodes the kernel only reads, and checks each address.
                 let result = unsafe {
                     libc::syscall(libc::SYS_io_uring_register, fd, opcode, argument, size_of::<T>())
                 };

@@ -4,17 +4,18 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use super::claim::Claim;
+use super::reservation::{Reservation, Reservations};
 use super::ring::Ring;
 use crate::runtime::background;
+use crate::runtime::fork::PerProcess;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) fn own(ring: BorrowedFd<'_>) -> Result<Ring> {
-    Ring::new(ring).map_err(refusal)
+    Ok(Ring::Own(ring.try_clone_to_owned().map_err(refusal)?.into()))
 }
 
 pub(super) fn weak(ring: BorrowedFd<'_>) -> Result<Ring> {
-    // What is no ring at all gets its own error first.
+    // A descriptor that is no ring at all gets its own error first.
     own(ring)?.enter().map_err(refusal)?;
     Ring::weak(ring).ok_or_else(|| {
         let message = "cannot use the ring without keeping it open: before Linux 5.16, it cannot be \
@@ -23,11 +24,12 @@ pub(super) fn weak(ring: BorrowedFd<'_>) -> Result<Ring> {
     })
 }
 
-/// Sees to it that the ring's table has `slots`.
-pub(super) fn attach(ring: Ring, slots: &Range<u16>) -> Result<(Ring, Option<Claim>)> {
+/// Reserves `slots`, and makes sure that the ring's table has them.
+pub(super) fn attach(ring: Ring, slots: &Range<u16>) -> Result<(Ring, Option<Reservation>)> {
+    static RESERVED: PerProcess<Reservations> = PerProcess::new();
     ring.enter().map_err(refusal)?;
-    let claim = ring.identity().map(|identity| Claim::new(identity, slots)).transpose();
-    let claim = claim.map_err(|taken| {
+    let reservation = ring.identity().map(|ring| RESERVED.get_or_inherit().reserve(ring, slots));
+    let reservation = reservation.transpose().map_err(|taken| {
         let message = format!(
             "cannot use slots {slots:?} of the ring: another registrar has slots {taken:?}. \
              Give each registrar slots of its own, and a forked child a ring of its own."
@@ -38,7 +40,7 @@ pub(super) fn attach(ring: Ring, slots: &Range<u16>) -> Result<(Ring, Option<Cla
         Err(error) if error.raw_os_error() == Some(libc::EBUSY) => check_table(&ring, slots)?,
         made => made.map_err(refusal)?,
     }
-    Ok((ring, claim))
+    Ok((ring, reservation))
 }
 
 fn check_table(ring: &Ring, slots: &Range<u16>) -> Result<()> {

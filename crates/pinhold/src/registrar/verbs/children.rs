@@ -5,26 +5,33 @@
 //! From Linux 5.12 the mark is needless, because pinned pages stay the parent's, so it is undone.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
-use std::time::Duration;
-use std::{fs, io, thread};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::{fs, io};
 
+use super::fork_gate::ForkGate;
 use super::library::{self, RangeCall};
+use crate::memory::placement::huge_pages;
+use crate::runtime::fork::PerProcess;
 use crate::sys::{page_size, page_span, version, vma};
 
 const UNKNOWN: u8 = 0;
 const MARKS: u8 = 1;
 const LEAVES_ALONE: u8 = 2;
 
-/// What libibverbs does, which its first registration settles for good. Relaxed: every thread
-/// finds the same answer.
+/// What libibverbs does to registered pages, which its first registration settles for good.
+/// Relaxed: every thread finds the same answer.
 static HABIT: AtomicU8 = AtomicU8::new(UNKNOWN);
+static GATE: PerProcess<ForkGate> = PerProcess::new();
 
-/// For the domain of a registrar that may go through libibverbs.
+thread_local! {
+    /// This thread's count of registrations, since a registrar may fork or call another.
+    static OWN: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Undoes the marks of a registrar that may go through libibverbs.
 #[derive(Clone, Copy)]
 pub(crate) struct Unmarker {
     dontfork_range: RangeCall,
@@ -32,7 +39,7 @@ pub(crate) struct Unmarker {
 }
 
 impl Unmarker {
-    /// `None` unless this process has an RDMA device open.
+    /// Gives `None` unless this process has an RDMA device open.
     pub(crate) fn new() -> Option<Self> {
         let [dontfork_range, dofork_range] = library::fork_calls_if_loaded()?;
         let is_device = |entry: fs::DirEntry| {
@@ -45,7 +52,7 @@ impl Unmarker {
         })
     }
 
-    /// Runs `register`, which does not unwind, and undoes the mark that it leaves on the range.
+    /// Runs `register`, which does not unwind, and undoes its mark before any fork can see it.
     pub(crate) fn around<T>(
         self,
         start: NonNull<u8>,
@@ -55,107 +62,65 @@ impl Unmarker {
         if HABIT.load(Relaxed) == LEAVES_ALONE {
             return register();
         }
-        let _no_fork = Marked::begin();
-        let key = register()?;
-        if self.marks() {
+        let gate = GATE.get_or_inherit();
+        gate.begin_registration(OWN.replace(OWN.get() + 1) > 0);
+        let outcome = register();
+        if outcome.is_ok() && self.marks() {
             let pages = page_span(start.addr().get(), len);
             // Huge pages are marked whole, and the kernel refuses to cut one.
-            let unmark = |size: &usize| {
-                let wide = pages.start / size * size..pages.end.next_multiple_of(*size);
-                let Range { start, end } =
-                    if wide == pages { wide } else { in_same_mappings(&wide, &pages) };
-                // SAFETY: the advice changes no contents.
-                let status = unsafe {
-                    libc::madvise(
-                        ptr::without_provenance_mut(start),
-                        end - start,
-                        libc::MADV_DOFORK,
-                    )
-                };
-                status == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EINVAL)
-            };
-            let huge = crate::memory::placement::huge_pages().size;
-            let _ = [page_size(), huge, 1 << 30].iter().any(unmark);
+            _ = [page_size(), huge_pages().size, 1 << 30].iter().any(|&size| unmark(&pages, size));
         }
-        Ok(key)
+        OWN.set(OWN.get() - 1);
+        gate.end_registration();
+        outcome
     }
 
-    /// `ibv_is_fork_initialized` does not tell on these kernels. So libibverbs is asked to mark a
-    /// page that is never mapped, which fails only if it tries. That makes it too late for
-    /// `ibv_fork_init`, as any registration does.
+    /// Asks libibverbs to mark a page that is never mapped, which fails only if it tries.
+    /// `ibv_is_fork_initialized` does not tell on these kernels. Like any registration, the call
+    /// makes it too late for `ibv_fork_init`.
     fn marks(self) -> bool {
         if HABIT.load(Relaxed) == UNKNOWN {
-            let unmapped: *mut c_void = ptr::without_provenance_mut(page_size());
+            let page = ptr::without_provenance_mut(page_size());
             // SAFETY: neither call touches the memory, and the second undoes the first.
-            let status: c_int = unsafe { (self.dontfork_range)(unmapped, 1) };
-            if status == 0 {
+            let has_tried = unsafe { (self.dontfork_range)(page, 1) } != 0;
+            if !has_tried {
                 // SAFETY: as above.
-                unsafe { (self.dofork_range)(unmapped, 1) };
+                unsafe { (self.dofork_range)(page, 1) };
             }
-            HABIT.store(if status == 0 { LEAVES_ALONE } else { MARKS }, Relaxed);
+            HABIT.store(if has_tried { MARKS } else { LEAVES_ALONE }, Relaxed);
         }
         HABIT.load(Relaxed) == MARKS
     }
 }
 
-/// The part of `wide` that lies in the mappings of `pages`. Marks beyond are somebody else's.
-fn in_same_mappings(wide: &Range<usize>, pages: &Range<usize>) -> Range<usize> {
-    let all = vma::within(wide).into_iter().flatten().map(|vma| vma.range);
-    let same = all.filter(|it| it.start < pages.end && pages.start < it.end);
-    same.fold(pages.clone(), |sum, it| sum.start.min(it.start)..sum.end.max(it.end))
-}
-
-// SeqCst: a registration counts itself and then looks for a fork, and a fork does the reverse.
-static REGISTERING: AtomicUsize = AtomicUsize::new(0);
-static FORKING: AtomicUsize = AtomicUsize::new(0);
-
-thread_local! {
-    /// This thread's part of `REGISTERING`. A registrar may fork, or call another.
-    static OWN: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Polls for about ten seconds at most, since the other side may need a lock that this thread has.
-fn wait_until(mut is_clear: impl FnMut() -> bool) -> bool {
-    (0..50_000).any(|_| is_clear() || (thread::sleep(Duration::from_micros(150)), false).1)
-}
-
-/// Keeps forks waiting while a range may have the mark.
-struct Marked;
-
-impl Marked {
-    fn begin() -> Self {
-        let is_nested = OWN.replace(OWN.get() + 1) > 0;
-        let entered = wait_until(|| {
-            REGISTERING.fetch_add(1, SeqCst);
-            let may_go_on = is_nested || FORKING.load(SeqCst) == 0;
-            REGISTERING.fetch_sub(usize::from(!may_go_on), SeqCst);
-            may_go_on
-        });
-        REGISTERING.fetch_add(usize::from(!entered), SeqCst);
-        Self
+/// Unmarks `pages`, widened to multiples of `size`. False means that their pages are larger still.
+fn unmark(pages: &Range<usize>, size: usize) -> bool {
+    let mut wide = pages.start / size * size..pages.end.next_multiple_of(size);
+    if wide != *pages {
+        // Marks outside the mappings of `pages` are somebody else's.
+        let all = vma::within(&wide).into_iter().flatten().map(|vma| vma.range);
+        let same = all.filter(|it| it.start < pages.end && pages.start < it.end);
+        wide = same.fold(pages.clone(), |sum, it| sum.start.min(it.start)..sum.end.max(it.end));
     }
-}
-
-impl Drop for Marked {
-    fn drop(&mut self) {
-        OWN.set(OWN.get() - 1);
-        REGISTERING.fetch_sub(1, SeqCst);
-    }
+    let start = ptr::without_provenance_mut(wide.start);
+    // SAFETY: the advice changes no contents.
+    let status = unsafe { libc::madvise(start, wide.len(), libc::MADV_DOFORK) };
+    status == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EINVAL)
 }
 
 fn watch_forks() {
     extern "C" fn before() {
-        FORKING.fetch_add(1, SeqCst);
-        wait_until(|| REGISTERING.load(SeqCst) <= OWN.get());
+        GATE.get_or_inherit().begin_fork(OWN.get());
     }
     extern "C" fn in_parent() {
-        FORKING.fetch_sub(1, SeqCst);
+        GATE.get_or_inherit().end_fork();
     }
     extern "C" fn in_child() {
-        FORKING.store(0, SeqCst);
-        REGISTERING.store(OWN.get(), SeqCst);
+        GATE.get_or_inherit().reset_in_child(OWN.get());
     }
-    // No `Once`, which a fork could leave locked. Threads that race each add the handlers, which
+    // The gate is made here, so that no handler allocates.
+    GATE.get_or_inherit();
+    // A fork could leave a `Once` locked. Threads that race each add the handlers, which
     // does no harm. Acquire and Release: whoever reads `true` comes after they were added.
     static WATCHING: AtomicBool = AtomicBool::new(false);
     if !WATCHING.load(Acquire) {

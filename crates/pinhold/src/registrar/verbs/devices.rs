@@ -27,12 +27,12 @@ impl VerbsDevice {
         Self { name, numa_node: node.ok().and_then(|node| node.trim().parse().ok()) }
     }
 
-    /// Its name, such as `mlx5_0`.
+    /// The device's name, such as `mlx5_0`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// The NUMA node that it is attached to. A software device has none.
+    /// The NUMA node that the device is attached to. A software device has none.
     pub fn numa_node(&self) -> Option<u32> {
         self.numa_node
     }
@@ -52,11 +52,8 @@ impl<'a> DeviceList<'a> {
         let first = NonNull::new(unsafe { (library.get_device_list)(&mut count) });
         let error = io::Error::last_os_error();
         if first.is_none() && error.raw_os_error() != Some(libc::ENOSYS) {
-            return Err(Error::caused(
-                ErrorKind::Os,
-                format!("cannot list RDMA devices: {error}"),
-                &error,
-            ));
+            let message = format!("cannot list RDMA devices: {error}");
+            return Err(Error::caused(ErrorKind::Os, message, &error));
         }
         let list = first.map(|first| NonNull::slice_from_raw_parts(first, count as usize));
         Ok(Self { library, list })
@@ -99,7 +96,7 @@ impl<'a> DeviceList<'a> {
 impl Drop for DeviceList<'_> {
     fn drop(&mut self) {
         if let Some(list) = self.list {
-            // SAFETY: it came from `get_device_list`, and is freed only here.
+            // SAFETY: the list came from `get_device_list`, and is freed only here.
             unsafe { (self.library.free_device_list)(list.as_ptr().cast()) };
         }
     }
@@ -114,8 +111,6 @@ fn not_among(devices: &[VerbsDevice], name: &str) -> Error {
         );
     }
     let names: Vec<_> = devices.iter().map(VerbsDevice::name).collect();
-    Error::new(
-        ErrorKind::NotFound,
-        format!("no RDMA device is named {name:?}. Use one of {names:?}."),
-    )
+    let message = format!("no RDMA device is named {name:?}. Use one of {names:?}.");
+    Error::new(ErrorKind::NotFound, message)
 }

@@ -3,13 +3,16 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Access, Error, ErrorKind, Result};
 
-pub(super) const ACCESS_LOCAL_WRITE: c_uint = 1;
-pub(super) const ACCESS_REMOTE_WRITE: c_uint = 2;
-pub(super) const ACCESS_REMOTE_READ: c_uint = 4;
-pub(super) const ACCESS_REMOTE_ATOMIC: c_uint = 8;
 pub(super) const ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
+
+/// The `IBV_ACCESS_*` flags for the rights in `access`.
+pub(super) fn access_flags(access: Access) -> c_uint {
+    let in_bit_order =
+        [Access::LOCAL_WRITE, Access::REMOTE_WRITE, Access::REMOTE_READ, Access::REMOTE_ATOMIC];
+    (0..).zip(in_bit_order).map(|(bit, right)| c_uint::from(access.contains(right)) << bit).sum()
+}
 
 /// The start of `ibv_context`.
 #[repr(C)]
@@ -116,7 +119,7 @@ impl Library {
 unsafe fn function<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Result<F> {
     // SAFETY: the handle is open, and both strings are C strings.
     let address = unsafe { libc::dlvsym(handle, name.as_ptr(), version.as_ptr()) };
-    // SAFETY: the caller's word.
+    // SAFETY: the caller guarantees that `F` is the symbol's type.
     if address.is_null() { Err(unusable()) } else { Ok(unsafe { mem::transmute_copy(&address) }) }
 }
 
@@ -139,6 +142,7 @@ mod tests {
 
     #[test]
     fn layouts_match_the_header() {
+        let flags = |access| access_flags(access) as usize;
         crate::testkit::assert_c_values(
             "infiniband/verbs.h",
             &[
@@ -152,10 +156,10 @@ mod tests {
                     offset_of!(DeviceAttr, max_mr_size),
                 ),
                 ("offsetof(struct ibv_device_attr, max_mr)", offset_of!(DeviceAttr, max_mr)),
-                ("IBV_ACCESS_LOCAL_WRITE", ACCESS_LOCAL_WRITE as usize),
-                ("IBV_ACCESS_REMOTE_WRITE", ACCESS_REMOTE_WRITE as usize),
-                ("IBV_ACCESS_REMOTE_READ", ACCESS_REMOTE_READ as usize),
-                ("IBV_ACCESS_REMOTE_ATOMIC", ACCESS_REMOTE_ATOMIC as usize),
+                ("IBV_ACCESS_LOCAL_WRITE", flags(Access::LOCAL_WRITE)),
+                ("IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE", flags(Access::REMOTE_WRITE)),
+                ("IBV_ACCESS_REMOTE_READ", flags(Access::REMOTE_READ)),
+                ("IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_LOCAL_WRITE", flags(Access::REMOTE_ATOMIC)),
                 ("IBV_ACCESS_RELAXED_ORDERING", ACCESS_RELAXED_ORDERING as usize),
             ],
         );

@@ -2,10 +2,13 @@
 
 mod children;
 mod devices;
+mod fork_gate;
 mod library;
+#[cfg(all(test, loom))]
+mod loom_tests;
 mod refusal;
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -36,24 +39,24 @@ use library::{DeviceAttr, Library, Mr, Pd};
 /// # Ok::<(), pinhold::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Verbs(Arc<Shared>);
+pub struct Verbs(Arc<ProtectionDomain>);
 
-struct Shared {
+struct ProtectionDomain {
     library: Library,
     pd: NonNull<Pd>,
-    /// What keeps an adopted protection domain alive. `None` if it and its context are ours.
+    /// What keeps an adopted protection domain alive. `None` if we own it and its context.
     keep_alive: Option<Box<dyn Send + Sync>>,
     device: VerbsDevice,
     limits: Limits,
-    /// How many it has registered. Relaxed: it only helps to word an error.
+    /// How many regions are registered. Relaxed: the count only helps to word an error.
     regions: AtomicUsize,
     made_in: Generation,
 }
 
 // SAFETY: libibverbs lets any thread use a context and a protection domain, also at once.
-unsafe impl Send for Shared {}
+unsafe impl Send for ProtectionDomain {}
 // SAFETY: as above.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for ProtectionDomain {}
 
 /// The key of [`Verbs`]: a memory region.
 pub struct VerbsKey {
@@ -75,19 +78,18 @@ impl VerbsKey {
     ///
     /// `mr` is null, which is an error, or a memory region that stays valid while the key lives.
     pub unsafe fn from_mr(mr: *mut c_void) -> Result<Self> {
-        let mr = NonNull::new(mr.cast())
-            .ok_or_else(|| Error::invalid("cannot adopt a null memory region."))?;
-        // SAFETY: the caller's word.
-        Ok(unsafe { Self::of(mr) })
+        // SAFETY: the caller guarantees that `mr` is null or a memory region.
+        let key = unsafe { Self::of(mr.cast()) };
+        key.ok_or_else(|| Error::invalid("cannot adopt a null memory region."))
     }
 
     /// # Safety
     ///
-    /// `mr` is a memory region.
-    unsafe fn of(mr: NonNull<Mr>) -> Self {
-        // SAFETY: by the contract.
-        let &Mr { lkey, rkey, .. } = unsafe { mr.as_ref() };
-        Self { mr, lkey, rkey }
+    /// `mr` is null or a memory region.
+    unsafe fn of(mr: *mut Mr) -> Option<Self> {
+        // SAFETY: the caller guarantees that a pointer other than null is valid.
+        let &Mr { lkey, rkey, .. } = unsafe { mr.as_ref() }?;
+        Some(Self { mr: NonNull::new(mr)?, lkey, rkey })
     }
 
     /// The key for local work requests.
@@ -145,7 +147,7 @@ impl Verbs {
     pub unsafe fn from_pd(pd: *mut c_void, keep_alive: impl Send + Sync + 'static) -> Result<Self> {
         let pd = NonNull::new(pd.cast())
             .ok_or_else(|| Error::invalid("cannot adopt a null protection domain."))?;
-        // SAFETY: the caller's word.
+        // SAFETY: the caller guarantees that `pd` is valid while `keep_alive` lives.
         unsafe { Self::around(Library::load()?, pd, Some(Box::new(keep_alive))) }
     }
 
@@ -160,13 +162,14 @@ impl Verbs {
             let message = format!("cannot make a protection domain on the RDMA device: {error}");
             return Err(Error::caused(ErrorKind::Os, message, &error));
         };
-        // SAFETY: both were made above, and nothing else frees them.
+        // SAFETY: the protection domain and its context were made above, and nothing else frees
+        // them.
         unsafe { Self::around(library, pd, None) }
     }
 
     /// # Safety
     ///
-    /// `pd` is valid while `keep_alive` lives. Without one, it and its context become ours.
+    /// `pd` is valid while `keep_alive` lives. Without a `keep_alive`, we own `pd` and its context.
     unsafe fn around(
         library: Library,
         pd: NonNull<Pd>,
@@ -186,8 +189,8 @@ impl Verbs {
             .without_splits()
             .with_max_region_len(stated(attributes.max_mr_size as usize))
             .with_max_regions(stated(attributes.max_mr as usize));
-        // Made before the check, so that its `drop` cleans up.
-        let shared = Shared {
+        // The struct is made before the status is checked, so that its `drop` cleans up.
+        let domain = ProtectionDomain {
             library,
             pd,
             keep_alive,
@@ -198,10 +201,10 @@ impl Verbs {
         };
         as_result(status).map_err(|error| {
             let message =
-                format!("cannot query the RDMA device {:?}: {error}", shared.device.name());
+                format!("cannot query the RDMA device {:?}: {error}", domain.device.name());
             Error::caused(ErrorKind::Os, message, &error)
         })?;
-        Ok(Self(Arc::new(shared)))
+        Ok(Self(Arc::new(domain)))
     }
 
     /// The device, whose NUMA node is the best place for its buffers.
@@ -230,27 +233,27 @@ impl Registrar for Verbs {
         len: usize,
         access: Access,
     ) -> io::Result<VerbsKey> {
-        let Shared { library, pd, regions, made_in, .. } = &*self.0;
+        let ProtectionDomain { library, pd, regions, made_in, .. } = &*self.0;
         refuse_if_forked(*made_in, "RDMA device")?;
-        let (pd, address, flags) = (pd.as_ptr(), start.as_ptr().cast(), rights(access));
-        // SAFETY: the protection domain is alive, and the range is the caller's word.
-        let mr = unsafe {
-            match library.reg_mr_iova2 {
+        let (pd, address, flags) =
+            (pd.as_ptr(), start.as_ptr().cast(), library::access_flags(access));
+        // SAFETY: the protection domain is alive, and the caller vouches for the range.
+        let key = unsafe {
+            VerbsKey::of(match library.reg_mr_iova2 {
                 Some(register) if access.contains(Access::RELAXED_ORDERING) => {
                     let flags = flags | library::ACCESS_RELAXED_ORDERING;
                     register(pd, address, len, address.addr() as u64, flags)
                 }
                 // Strict ordering keeps every promise that relaxed ordering makes.
                 _ => (library.reg_mr)(pd, address, len, flags),
-            }
+            })
         };
-        let Some(mr) = NonNull::new(mr) else {
+        let Some(key) = key else {
             let (error, has_regions) = (io::Error::last_os_error(), regions.load(Relaxed) > 0);
             return Err(refusal::in_words(error, start, len, access, has_regions));
         };
         regions.fetch_add(1, Relaxed);
-        // SAFETY: the library has just made it.
-        Ok(unsafe { VerbsKey::of(mr) })
+        Ok(key)
     }
 
     unsafe fn deregister(&self, _: NonNull<u8>, _: usize, key: VerbsKey) -> io::Result<()> {
@@ -282,18 +285,6 @@ fn warn_if_fork_is_unsafe() {
     }
 }
 
-fn rights(access: Access) -> c_uint {
-    [
-        (Access::LOCAL_WRITE, library::ACCESS_LOCAL_WRITE),
-        (Access::REMOTE_READ, library::ACCESS_REMOTE_READ),
-        (Access::REMOTE_WRITE, library::ACCESS_REMOTE_WRITE),
-        (Access::REMOTE_ATOMIC, library::ACCESS_REMOTE_ATOMIC),
-    ]
-    .into_iter()
-    .filter(|&(ours, _)| access.contains(ours))
-    .fold(0, |flags, (_, theirs)| flags | theirs)
-}
-
 /// libibverbs returns an `errno`. A few drivers return -1 and set `errno` instead.
 fn as_result(status: i32) -> io::Result<()> {
     match status {
@@ -303,14 +294,15 @@ fn as_result(status: i32) -> io::Result<()> {
     }
 }
 
-impl Drop for Shared {
+impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         if !self.made_in.is_current() {
-            // Dropping it might free the parent's protection domain.
+            // Dropping `keep_alive` might free the parent's protection domain.
             mem::forget(self.keep_alive.take());
         } else if self.keep_alive.is_none() {
-            // SAFETY: both are ours, and no clone is left to use them. While anything still
-            // stands on the protection domain, freeing it fails and the context stays open.
+            // SAFETY: we own the protection domain and its context, and no clone is left. If
+            // anything still uses the protection domain, freeing it fails and the context stays
+            // open.
             let closed = unsafe {
                 let context = self.pd.as_ref().context;
                 as_result((self.library.dealloc_pd)(self.pd.as_ptr()))

@@ -6,39 +6,37 @@ use std::ops::Range;
 /// A count for every address, kept as the points where it changes, so that a region's size costs
 /// nothing. Each entry's count holds up to the next entry, and differs from the one before it.
 #[derive(Default)]
-pub(super) struct Counts {
+pub(super) struct Coverage {
     points: BTreeMap<usize, usize>,
     covered: usize,
 }
 
-impl Counts {
-    /// How many addresses have a count.
+impl Coverage {
+    /// How many addresses have a count above 0.
     pub(super) fn covered(&self) -> usize {
         self.covered
     }
 
-    /// `range` in parts, each with whether it has a count.
-    fn parts(&self, range: &Range<usize>) -> Vec<(Range<usize>, bool)> {
-        let (mut start, mut count) = (range.start, self.just_below(range.start + 1));
+    /// The longest parts of `range`, which is not empty, that are covered, or that are not.
+    fn parts(&self, range: &Range<usize>, covered: bool) -> Vec<Range<usize>> {
+        let mut start = ((self.just_below(range.start + 1) != 0) == covered).then_some(range.start);
         let mut parts = Vec::new();
-        for (&at, &next) in self.points.range(range.start + 1..range.end) {
-            if (next == 0) != (count == 0) {
-                parts.push((start..at, count != 0));
-                (start, count) = (at, next);
+        for (&at, &count) in self.points.range(range.start + 1..range.end) {
+            match (count != 0) == covered {
+                true => start = start.or(Some(at)),
+                false => parts.extend(start.take().map(|start| start..at)),
             }
         }
-        parts.push((start..range.end, count != 0));
+        parts.extend(start.map(|start| start..range.end));
         parts
     }
 
-    /// The parts of `range`, which is not empty, that have no count.
     pub(super) fn gaps(&self, range: &Range<usize>) -> Vec<Range<usize>> {
-        self.parts(range).into_iter().filter(|part| !part.1).map(|part| part.0).collect()
+        self.parts(range, false)
     }
 
-    /// The other parts.
     pub(super) fn runs(&self, range: &Range<usize>) -> Vec<Range<usize>> {
-        self.parts(range).into_iter().filter(|part| part.1).map(|part| part.0).collect()
+        self.parts(range, true)
     }
 
     pub(super) fn add(&mut self, range: Range<usize>) {
@@ -48,19 +46,14 @@ impl Counts {
         self.join_at_ends(&range);
     }
 
-    /// Undoes an `add` of the same range, and reports the parts that nothing covers any longer.
-    pub(super) fn remove(&mut self, range: Range<usize>, mut uncovered: impl FnMut(Range<usize>)) {
+    /// Undoes an `add` of the same range, and returns the parts that nothing covers any longer.
+    pub(super) fn remove(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
         self.cut_at_ends(&range);
-        let mut end = range.end;
-        for (&start, count) in self.points.range_mut(range.clone()).rev() {
-            *count -= 1;
-            if *count == 0 {
-                self.covered -= end - start;
-                uncovered(start..end);
-            }
-            end = start;
-        }
+        self.points.range_mut(range.clone()).for_each(|(_, count)| *count -= 1);
         self.join_at_ends(&range);
+        let uncovered = self.gaps(&range);
+        self.covered -= uncovered.iter().map(Range::len).sum::<usize>();
+        uncovered
     }
 
     fn just_below(&self, address: usize) -> usize {
@@ -87,24 +80,24 @@ impl Counts {
 mod tests {
     use proptest::prelude::*;
 
-    use super::Counts;
+    use super::Coverage;
 
     proptest! {
         #[test]
         fn agrees_with_a_count_for_each_address(
             regions in prop::collection::vec((0..24usize, 1..8usize), 1..24),
         ) {
-            let (mut counts, mut model) = (Counts::default(), [0; 32]);
+            let (mut counts, mut model) = (Coverage::default(), [0; 32]);
             for &(start, len) in &regions {
                 let gaps = Vec::from_iter(counts.gaps(&(start..start + len)).into_iter().flatten());
                 prop_assert_eq!(gaps, Vec::from_iter((start..start + len).filter(|&at| model[at] == 0)));
+                let runs = Vec::from_iter(counts.runs(&(start..start + len)).into_iter().flatten());
+                prop_assert_eq!(runs, Vec::from_iter((start..start + len).filter(|&at| model[at] > 0)));
                 counts.add(start..start + len);
                 model[start..start + len].iter_mut().for_each(|count| *count += 1);
             }
             for &(start, len) in &regions {
-                let mut uncovered = Vec::new();
-                counts.remove(start..start + len, |part| uncovered.extend(part));
-                uncovered.sort_unstable();
+                let uncovered = Vec::from_iter(counts.remove(start..start + len).into_iter().flatten());
                 model[start..start + len].iter_mut().for_each(|count| *count -= 1);
                 let expected: Vec<_> = (start..start + len).filter(|&at| model[at] == 0).collect();
                 prop_assert_eq!(uncovered, expected);
