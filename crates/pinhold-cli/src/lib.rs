@@ -6,6 +6,7 @@
 mod arena;
 mod bench;
 mod doctor;
+mod limits;
 mod output;
 
 use std::ffi::OsString;

@@ -29,7 +29,7 @@ pub(crate) fn tell(remark: impl Display) {
     let _ = writeln!(io::stderr(), "{remark}");
 }
 
-/// `count` and the noun, in the plural where that needs it.
+/// `count` and the noun, which is in the plural unless `count` is 1.
 pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -27,43 +27,14 @@ mod pipe;
 mod ring;
 #[cfg(test)]
 mod testkit;
+mod transfer;
 mod verbs;
-
-use std::io;
 
 #[doc(hidden)]
 pub use pipe::PipeLoopback;
 #[doc(hidden)]
 pub use ring::RingLoopback;
 #[doc(hidden)]
-pub use verbs::{Address, Completion, Local, QueuePair, Remote, VerbsLoopback};
-
-/// A device whose other end is this process. Each call returns when its I/O is over, and an error
-/// leaves the loopback usable.
+pub use transfer::Loopback;
 #[doc(hidden)]
-pub trait Loopback: Send {
-    /// The key of the registrar that goes with this device.
-    type Key;
-
-    /// Fills `bytes` with what the device sees at `start` through `key`.
-    fn read_into(&mut self, start: *const u8, key: &Self::Key, bytes: &mut [u8]) -> io::Result<()>;
-
-    /// Makes the device write `bytes` at `start` through `key`.
-    ///
-    /// # Safety
-    ///
-    /// The caller may write that range, and the pages that `key` pinned for it.
-    unsafe fn write(&mut self, start: *mut u8, key: &Self::Key, bytes: &[u8]) -> io::Result<()>;
-
-    /// The `len` bytes that the device sees at `start` through `key`.
-    fn read(&mut self, start: *const u8, len: usize, key: &Self::Key) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; len];
-        self.read_into(start, key, &mut bytes)?;
-        Ok(bytes)
-    }
-}
-
-/// The offset and the length of each piece of `len` bytes, where none is longer than `most`.
-fn pieces(len: usize, most: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..len).step_by(most).map(move |offset| (offset, most.min(len - offset)))
-}
+pub use verbs::{Address, Completion, Local, QueuePair, Remote, VerbsLoopback};

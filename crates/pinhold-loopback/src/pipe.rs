@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd};
 
 use pinhold::registrar::MlockKey;
 
-use crate::{Loopback, pieces};
+use crate::transfer::{Loopback, pieces, whole};
 
 /// A pipe that never blocks, and is empty between transfers.
 #[derive(Debug)]
@@ -34,16 +34,8 @@ impl Pipe {
 
     /// Throws away what a failed transfer left.
     pub(crate) fn drain(&self) {
-        // It always ends in `WouldBlock`.
+        // The read always ends in `WouldBlock`.
         let _ = (&self.reader).read_to_end(&mut Vec::new());
-    }
-}
-
-/// Checks that a read or a write moved all of its `len` bytes.
-pub(crate) fn whole(moved: io::Result<usize>, len: usize) -> io::Result<()> {
-    match moved? {
-        moved if moved == len => Ok(()),
-        moved => Err(io::Error::other(format!("the device moved {moved} of {len} bytes"))),
     }
 }
 
@@ -64,7 +56,7 @@ impl PipeLoopback {
     unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> io::Result<()> {
         let (reader, writer) = (self.0.reader.as_raw_fd(), self.0.writer.as_raw_fd());
         let count = |result: isize| result.try_into().map_err(|_| io::Error::last_os_error());
-        // SAFETY: the caller's word.
+        // SAFETY: the caller may write at `to`, and the kernel checks `from`.
         let copied = pieces(len, self.0.capacity).try_for_each(|(offset, len)| unsafe {
             whole(count(libc::write(writer, from.wrapping_add(offset).cast(), len)), len)?;
             whole(count(libc::read(reader, to.wrapping_add(offset).cast(), len)), len)
@@ -83,7 +75,7 @@ impl Loopback for PipeLoopback {
     }
 
     unsafe fn write(&mut self, start: *mut u8, _: &MlockKey, bytes: &[u8]) -> io::Result<()> {
-        // SAFETY: the caller's word.
+        // SAFETY: the caller may write the range at `start`.
         unsafe { self.copy(bytes.as_ptr(), start, bytes.len()) }
     }
 }

@@ -8,8 +8,8 @@ use io_uring::types::Fd;
 use io_uring::{IoUring, opcode};
 use pinhold::registrar::UringKey;
 
-use crate::pipe::{Pipe, whole};
-use crate::{Loopback, pieces};
+use crate::pipe::Pipe;
+use crate::transfer::{Loopback, pieces, whole};
 
 /// The loopback for [`Uring`](pinhold::registrar::Uring): `WRITE_FIXED` into a pipe, and
 /// `READ_FIXED` out of it. It is [`AsFd`], so it can be given to `Uring::new` as the ring.
@@ -45,7 +45,8 @@ impl RingLoopback {
         len: usize,
         steps: impl Fn([Fd; 2], usize, u32) -> [Entry; 2],
     ) -> io::Result<()> {
-        // Entries cannot be taken back, and these name memory that is no longer borrowed.
+        // Entries cannot be taken back, and any that are left name memory that is no longer
+        // borrowed.
         if !self.ring.submission().is_empty() {
             return Err(io::Error::other(
                 "the ring refused an earlier submission, and is given up",
@@ -57,12 +58,12 @@ impl RingLoopback {
             let (mut queue, count) = (self.ring.submission(), 2 * len.div_ceil(self.pipe.capacity));
             for (offset, len) in pieces(len, self.pipe.capacity) {
                 for step in steps(ends, first + offset, len as u32) {
-                    // One chain, so each step finds the pipe as the last one left it. A chain whose
-                    // end still asks for a link would go to a kernel worker.
+                    // The steps form one chain, so each finds the pipe as the last one left it. A
+                    // chain whose end still asks for a link would go to a kernel worker.
                     let link =
                         if queue.len() + 1 < count { Flags::IO_LINK } else { Flags::empty() };
                     let step = step.flags(link).user_data(len as u64);
-                    // SAFETY: the caller's word, and `finish` waits for every step.
+                    // SAFETY: the caller may write the memory, and `finish` waits for every step.
                     unsafe { queue.push(&step) }.expect("a batch fits the queue");
                 }
             }
@@ -116,7 +117,7 @@ impl Loopback for RingLoopback {
                     .build(),
             ]
         };
-        // SAFETY: the caller's word.
+        // SAFETY: the caller may write the range at `start`.
         unsafe { self.copy(bytes.len(), steps) }
     }
 }

@@ -162,7 +162,7 @@ fn create(builder: ArenaBuilder, settings: &Create) -> Result<()> {
     builder = settings.max_clients.into_iter().fold(builder, ArenaBuilder::max_clients);
     builder = settings.max_views.into_iter().fold(builder, ArenaBuilder::max_views);
 
-    // A program that carries this command may have a logger already, which then gets them.
+    // A program that carries this command may have a logger already, which then gets the remarks.
     if log::set_logger(&Remarks).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
     }

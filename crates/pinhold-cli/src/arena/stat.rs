@@ -29,7 +29,7 @@ fn size(bytes: usize) -> String {
     ByteSize::new(bytes).to_string()
 }
 
-/// The clients but this command.
+/// Every client except this command.
 fn others(stats: &ArenaStats) -> impl Iterator<Item = &ClientStats> {
     stats.clients().iter().filter(|client| !client.is_self())
 }
@@ -38,7 +38,7 @@ pub(super) fn list(open: impl Fn(&str) -> pinhold::Result<Arena>, json: bool) ->
     let mut arenas = Vec::new();
     for name in Arena::list()? {
         match open(&name).and_then(|arena| Ok((arena.stats()?, arena))) {
-            // It was removed meanwhile, or was a temporary one that a crash had left.
+            // The arena was removed meanwhile, or was a temporary one that a crash had left.
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             found => arenas.push((name, found)),
         }

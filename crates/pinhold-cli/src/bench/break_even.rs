@@ -4,7 +4,7 @@ use std::{fmt, iter};
 
 use pinhold::ByteSize;
 
-use super::report::{Row, median};
+use super::row::{Row, median};
 
 /// A lead of less than this is within the noise of a quiet machine.
 const LEAD: f64 = 1.02;
@@ -15,11 +15,11 @@ const ZERO_COPY: [(&str, &str); 2] =
 pub(super) struct BreakEven {
     pub(super) strategy: &'static str,
     case: &'static str,
-    /// The smallest size from which it wins at every size that was tried.
+    /// The smallest size from which the strategy wins at every size that was tried.
     pub(super) from: Option<usize>,
 }
 
-/// One for each zero-copy strategy that `rows`, in order of size, can compare with `copy`.
+/// The break-even of each zero-copy strategy that `rows`, sorted by size, can compare with `copy`.
 pub(super) fn find(rows: &[Row]) -> Vec<BreakEven> {
     let of = |strategy: &'static str| rows.iter().filter(move |row| row.strategy == strategy);
     // Passes that ran side by side met the same load, so their ratio is steadier than either rate.

@@ -5,15 +5,17 @@ mod options;
 mod own;
 mod pass;
 mod report;
-pub(crate) mod rig;
+mod rig;
+mod row;
 mod sizes;
 mod source;
 mod strategy;
 mod sweep;
+pub(crate) mod trial;
 
 use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use crate::output;
 use options::Choice;
@@ -26,7 +28,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let source = Source::open(options.file.as_deref(), options.deadline(began))?;
     let mut notes = Vec::new();
     let choice = match options.registrar() {
-        Choice::Auto => best_registrar(&mut notes)?,
+        Choice::Auto => trial::best_registrar(&mut notes)?,
         named => named,
     };
     let (sizes, threads) = (sizes::choose(options, choice, &mut notes)?, options.threads.into());
@@ -46,25 +48,4 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         output::print(&report)?;
     }
     report.verdict()
-}
-
-/// The name of the registrar that `bench` uses unless it is told otherwise.
-pub(crate) fn default_registrar() -> Option<&'static str> {
-    best_registrar(&mut Vec::new()).ok().map(Choice::name)
-}
-
-/// The first registrar that really moves bytes here. A note says why it is not io_uring.
-fn best_registrar(notes: &mut Vec<String>) -> Result<Choice> {
-    let Err(no_ring) = rig::try_io_uring() else { return Ok(Choice::IoUring) };
-    let choice = match rig::try_verbs(None) {
-        Ok(()) => Choice::Verbs,
-        Err(_) => match rig::try_mlock() {
-            Ok(()) => Choice::Mlock,
-            Err(error) => {
-                bail!("no registrar works here; `pinhold doctor` says why. With mlock: {error:#}")
-            }
-        },
-    };
-    notes.push(format!("Fell back to {}: {no_ring:#}", choice.name()));
-    Ok(choice)
 }

@@ -6,14 +6,14 @@ use std::ptr::NonNull;
 use anyhow::Result;
 use pinhold::TrackedRange;
 
-use super::sizes::page_size;
+use crate::limits::page_size;
 
 /// Heap memory that starts on a page, as a pool's buffers do, and shares no page with other data.
 ///
 /// It is tracked, as it would be under `TrackingAllocator`. Declaring it gives the same figures in
 /// any program that carries this command, whatever its allocator.
 pub(super) struct OwnBuffer {
-    /// First, so that it is dropped before `block`.
+    /// This field is first, so that it is dropped before `block`.
     _tracked: TrackedRange,
     block: Vec<u8>,
     bytes: Range<usize>,
@@ -27,7 +27,7 @@ impl OwnBuffer {
         // io_uring charges a whole huge page for any part of one, which a small limit cannot bear.
         // SAFETY: the pages lie inside `block`, and this advice changes no contents.
         unsafe { libc::madvise(block[start..].as_mut_ptr().cast(), pages, libc::MADV_NOHUGEPAGE) };
-        // SAFETY: as above, and `block` never grows and outlives the declaration.
+        // SAFETY: the pages lie inside `block`, which never grows and outlives the declaration.
         let _tracked =
             unsafe { TrackedRange::new(NonNull::from(&mut block[start..]).cast(), pages) }?;
         Ok(Self { _tracked, block, bytes: start..start + len })

@@ -16,12 +16,12 @@ pub(super) struct Workload<'a> {
     pub(super) size: usize,
     /// The same whole number of messages for each thread.
     pub(super) sent: &'a [u8],
-    /// As long as `sent`.
+    /// Where the messages arrive, which is as long as `sent`.
     pub(super) arrived: &'a mut [u8],
 }
 
 pub(super) struct Outcome {
-    /// From the first thread's start to the last one's end.
+    /// The time from the first thread's start to the last one's end.
     pub(super) time: Duration,
     pub(super) wrong_bytes: usize,
     /// What held the pass back, if anything did.
@@ -32,8 +32,8 @@ const WAITED: &str = "The kernel was out of lockable memory at times, and the fi
     waits for it. Raise the memlock limit (ulimit -l).";
 
 impl Workload<'_> {
-    /// Sets the strategy up afresh, so that it finds nothing pinned by another. Setting up, warming
-    /// up and checking are outside the time.
+    /// Sets the strategy up afresh, so that it finds nothing pinned by another strategy. Setting
+    /// up, warming up and checking are outside the time.
     pub(super) fn run<R: Registrar>(self, rig: &mut Rig<R>, make: Make<R>) -> Result<Outcome> {
         let (size, threads) = (self.size, rig.devices.len());
         let (shape, mut waited) = (Shape { size, threads: threads / rig.domains.len() }, false);
@@ -45,15 +45,10 @@ impl Workload<'_> {
         let (share, absent) = (self.sent.len() / threads, AtomicUsize::new(threads));
         let shares = iter::zip(self.sent.chunks(share), self.arrived.chunks_mut(share));
         let tools = strategies.iter().cycle().zip(&mut rig.devices).zip(&mut own);
-        let lanes = shares.zip(tools).map(|((sent, arrived), ((strategy, device), own))| Lane {
-            strategy: &**strategy,
-            device,
-            own,
-            sent,
-            arrived,
-            place: Place(&absent),
+        let senders = shares.zip(tools).map(|((sent, arrived), ((strategy, device), own))| {
+            Sender { strategy: &**strategy, device, own, sent, arrived, latch: StartLatch(&absent) }
         });
-        let laps = run_together(lanes.collect())?;
+        let laps = run_together(senders.collect())?;
 
         let start = laps.iter().map(|lap| lap.start).min().expect("there is a thread");
         let end = laps.iter().map(|lap| lap.end).max().expect("there is a thread");
@@ -68,11 +63,12 @@ impl Workload<'_> {
     }
 }
 
-fn run_together<R: Registrar>(lanes: Vec<Lane<'_, R>>) -> Result<Vec<Lap>> {
+fn run_together<R: Registrar>(senders: Vec<Sender<'_, R>>) -> Result<Vec<Lap>> {
     thread::scope(|scope| {
-        let mut lanes = lanes.into_iter();
-        let first = lanes.next().expect("there is a thread");
-        let others = lanes.map(|lane| thread::Builder::new().spawn_scoped(scope, || lane.run()));
+        let mut senders = senders.into_iter();
+        let first = senders.next().expect("there is a thread");
+        let others =
+            senders.map(|sender| thread::Builder::new().spawn_scoped(scope, || sender.run()));
         let others =
             others.collect::<Result<Vec<_>, _>>().context("cannot start that many threads")?;
         let joined = others
@@ -83,13 +79,13 @@ fn run_together<R: Registrar>(lanes: Vec<Lane<'_, R>>) -> Result<Vec<Lap>> {
 }
 
 /// One thread's part in a pass.
-struct Lane<'a, R: Registrar> {
+struct Sender<'a, R: Registrar> {
     strategy: &'a dyn Strategy<R>,
     device: &'a mut Device<R>,
     own: &'a mut [u8],
     sent: &'a [u8],
     arrived: &'a mut [u8],
-    place: Place<'a>,
+    latch: StartLatch<'a>,
 }
 
 struct Lap {
@@ -98,9 +94,9 @@ struct Lap {
     waited: bool,
 }
 
-impl<R: Registrar> Lane<'_, R> {
+impl<R: Registrar> Sender<'_, R> {
     fn run(self) -> Result<Lap> {
-        let Self { strategy, device, own, sent, arrived, place } = self;
+        let Self { strategy, device, own, sent, arrived, latch } = self;
         let (size, mut waited) = (own.len(), false);
         let mut send = |content: &[u8], arrived: &mut [u8]| {
             patiently(&mut waited, || {
@@ -112,7 +108,7 @@ impl<R: Registrar> Lane<'_, R> {
         iter::zip(&mut *arrived, sent).for_each(|(arrived, sent)| *arrived = !sent);
         let wrong = arrived[..size].to_vec();
         send(&wrong, &mut arrived[..size])?;
-        place.wait_for_the_others();
+        latch.wait_for_the_others();
         let start = Instant::now();
         iter::zip(sent.chunks(size), arrived.chunks_mut(size))
             .try_for_each(|(content, arrived)| send(content, arrived))?;
@@ -120,13 +116,13 @@ impl<R: Registrar> Lane<'_, R> {
     }
 }
 
-/// A place at the starting line; the number is of the threads that are not there yet. A thread
-/// that fails or never starts drops its place, and so keeps nobody waiting.
+/// One thread's share of a countdown latch, which counts the threads that are not ready yet. A
+/// thread that fails or never starts drops its share, and so keeps nobody waiting.
 ///
 /// Relaxed: the count orders no data.
-struct Place<'a>(&'a AtomicUsize);
+struct StartLatch<'a>(&'a AtomicUsize);
 
-impl Place<'_> {
+impl StartLatch<'_> {
     /// Spins, since threads that slept would wake at different times.
     fn wait_for_the_others(self) {
         let absent = self.0;
@@ -137,7 +133,7 @@ impl Place<'_> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for StartLatch<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -178,7 +174,7 @@ mod tests {
             assert_eq!((outcome.wrong_bytes, outcome.advice), (0, None), "{}", entry.name);
             let registrations = rig.domains[0].stats().registrations();
             match entry.name {
-                // One more on each thread, for the warm-up.
+                // The warm-up adds one registration on each thread.
                 "register-each" => assert_eq!(registrations, 102),
                 name => assert!((1..=2).contains(&registrations), "{name}"),
             }

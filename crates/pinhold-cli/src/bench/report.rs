@@ -7,54 +7,17 @@ use pinhold::ByteSize;
 use serde_json::{Value, json};
 
 use super::break_even;
-use super::pass::Outcome;
+use super::row::{Row, median};
 use super::source::Source;
 use crate::output::counted;
 
 /// Beyond this scatter, noise can hide the cost of a copy.
 const STEADY: f64 = 0.06;
 
-/// One strategy at one size.
-pub(super) struct Row {
-    pub(super) strategy: &'static str,
-    pub(super) size: usize,
-    /// Bytes per second, for each pass. Rows of one size have their passes side by side.
-    pub(super) rates: Vec<f64>,
-    bytes: usize,
-    wrong_bytes: usize,
-}
-
-impl Row {
-    pub(super) fn new(strategy: &'static str, size: usize) -> Self {
-        Self { strategy, size, rates: Vec::new(), bytes: 0, wrong_bytes: 0 }
-    }
-
-    pub(super) fn record(&mut self, bytes: usize, outcome: &Outcome) {
-        self.rates.push(bytes as f64 / outcome.time.as_secs_f64().max(1e-9));
-        self.bytes += bytes;
-        self.wrong_bytes += outcome.wrong_bytes;
-    }
-
-    fn bytes_per_second(&self) -> usize {
-        median(self.rates.clone()) as usize
-    }
-
-    /// How far its passes typically lie from their median, as a fraction of that.
-    fn scatter(&self) -> f64 {
-        let middle = median(self.rates.clone());
-        median(self.rates.iter().map(|rate| (rate / middle - 1.0).abs()).collect())
-    }
-}
-
-pub(super) fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_unstable_by(f64::total_cmp);
-    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
-}
-
 pub(super) struct Report {
     registrar: String,
     threads: usize,
-    /// By size, then by strategy.
+    /// The rows, sorted by size and then by strategy.
     rows: Vec<Row>,
     source: Source,
     pub(super) notes: Vec<String>,
@@ -85,7 +48,7 @@ impl Report {
         Self { registrar: registrar.to_owned(), threads, rows, source, notes }
     }
 
-    /// An error if any byte arrived wrong.
+    /// Fails if any byte arrived wrong.
     pub(super) fn verdict(&self) -> Result<()> {
         let wrong = self.rows.iter().filter(|row| row.wrong_bytes > 0).map(|row| {
             format!(

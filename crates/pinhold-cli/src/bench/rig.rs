@@ -2,23 +2,22 @@
 
 use std::io;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use pinhold::registrar::{Mlock, Uring, Verbs};
 use pinhold::{Domain, Registrar};
 use pinhold_loopback::{Loopback, PipeLoopback, RingLoopback, VerbsLoopback};
 
-use super::pass::Workload;
-use super::strategy;
+use crate::limits::budget;
 
-/// Enough for what any strategy keeps registered on one thread.
+/// A ring's slots, enough for what any strategy keeps registered on one thread.
 const SLOTS: u16 = 64;
 
 pub(super) type Device<R> = Box<dyn Loopback<Key = <R as Registrar>::Key>>;
 
 pub(super) struct Rig<R: Registrar> {
-    /// One for each thread.
+    /// Each thread has a device of its own.
     pub(super) devices: Vec<Device<R>>,
-    /// One that the threads share, or one for each.
+    /// The threads share one domain, or each has its own.
     pub(super) domains: Vec<Domain<R>>,
 }
 
@@ -30,26 +29,14 @@ impl<R: Registrar> Rig<R> {
     ) -> Result<Self> {
         let devices = (0..threads).map(|_| Ok(Box::new(device(&registrar).map_err(explain)?) as _));
         let devices = devices.collect::<Result<_>>()?;
-        Ok(Self {
-            devices,
-            domains: vec![Domain::builder(registrar).budget(super::sizes::budget()).build()?],
-        })
-    }
-
-    /// Registers a few bytes, and checks that the device sees them.
-    fn trial(mut self) -> Result<()> {
-        let (bytes, mut arrived) = (*b"pinhold", [0; 7]);
-        let workload = Workload { size: bytes.len(), sent: &bytes, arrived: &mut arrived };
-        let outcome = workload.run(&mut self, strategy::all()[0].make)?;
-        ensure!(outcome.wrong_bytes == 0, "the device saw other bytes than were registered");
-        Ok(())
+        Ok(Self { devices, domains: vec![Domain::builder(registrar).budget(budget()).build()?] })
     }
 }
 
 /// Each thread has a ring and a domain of its own, as is usual with io_uring. In a shared domain
 /// every registration would be made once for each ring, which is unfair to `register-each`.
 pub(super) fn io_uring(threads: usize) -> Result<Rig<Uring>> {
-    let (mut rig, budget) = (Rig { devices: vec![], domains: vec![] }, super::sizes::budget());
+    let (mut rig, budget) = (Rig { devices: vec![], domains: vec![] }, budget());
     for _ in 0..threads {
         let device = RingLoopback::new().map_err(|error| match error.raw_os_error() {
             Some(libc::EPERM | libc::EACCES) => anyhow!(
@@ -70,7 +57,7 @@ pub(super) fn io_uring(threads: usize) -> Result<Rig<Uring>> {
     Ok(rig)
 }
 
-/// On the named device or the first, for messages of up to `largest` bytes.
+/// A rig on the named device or the first, for messages of up to `largest` bytes.
 pub(super) fn verbs(name: Option<&str>, threads: usize, largest: usize) -> Result<Rig<Verbs>> {
     let verbs = name.map_or_else(Verbs::open_first, Verbs::open)?;
     Rig::shared(verbs, threads, |verbs| VerbsLoopback::with_message_len(verbs, largest))
@@ -78,18 +65,6 @@ pub(super) fn verbs(name: Option<&str>, threads: usize, largest: usize) -> Resul
 
 pub(super) fn mlock(threads: usize) -> Result<Rig<Mlock>> {
     Rig::shared(Mlock::new(), threads, |_| PipeLoopback::new())
-}
-
-pub(crate) fn try_io_uring() -> Result<()> {
-    io_uring(1)?.trial()
-}
-
-pub(crate) fn try_verbs(name: Option<&str>) -> Result<()> {
-    verbs(name, 1, 64)?.trial()
-}
-
-pub(super) fn try_mlock() -> Result<()> {
-    mlock(1)?.trial()
 }
 
 /// Adds the fix for the limits that making a device runs into.

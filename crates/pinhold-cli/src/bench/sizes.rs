@@ -1,10 +1,10 @@
 //! Which buffer sizes to sweep.
 
 use anyhow::{Result, bail};
-use pinhold::{Budget, ByteSize};
+use pinhold::ByteSize;
 
 use super::options::{Choice, Options};
-use crate::doctor::memory::memlock_limit;
+use crate::limits::{budget, page_size};
 use crate::output::counted;
 
 const DEFAULTS: [usize; 7] = [1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20];
@@ -13,13 +13,8 @@ const DEFAULTS: [usize; 7] = [1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1
 const MOST_BY_DEFAULT: usize = 64 << 20;
 const MOST: usize = 256 << 20;
 
-pub(super) fn page_size() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-/// The sizes, in rising order. Defaults that do not fit are left out with a note; others are an
-/// error.
+/// The sizes, in rising order. A size that does not fit is left out with a note if it is a default,
+/// and is an error if it was asked for.
 pub(super) fn choose(
     options: &Options,
     choice: Choice,
@@ -35,8 +30,8 @@ pub(super) fn choose(
                 "the buffers would come to more than {most}. Use fewer threads or smaller sizes."
             ));
         }
-        // Verbs also pins the receiving buffer. Defaults leave one more spare, because the kernel
-        // counts the user's other rings against the same limit.
+        // Verbs also pins the receiving buffer. Default sizes leave room for one more buffer,
+        // because the kernel counts the user's other rings against the same limit.
         let buffers = 1 + usize::from(choice == Choice::Verbs) + usize::from(by_default);
         let queues = if choice == Choice::Mlock { 0 } else { 4 * page_size() };
         let needed = threads * (buffers * size.next_multiple_of(page_size()) + queues);
@@ -62,13 +57,4 @@ pub(super) fn choose(
         sizes.truncate(at);
     }
     Ok(sizes)
-}
-
-/// The default budget leaves a program a quarter of its memlock limit. This one has no other use
-/// for that.
-pub(super) fn budget() -> usize {
-    let default = Budget::default().limit();
-    let is_followed = |limit: &usize| (limit / 4 * 3..*limit).contains(&default);
-    // A setting overrides this budget as it does every other.
-    Budget::new(memlock_limit().filter(is_followed).unwrap_or(default)).limit()
 }

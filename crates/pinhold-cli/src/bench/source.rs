@@ -20,9 +20,9 @@ pub(super) enum Source {
 
 pub(super) struct Input {
     pub(super) path: PathBuf,
-    /// Its length, if it is a regular file that states one.
+    /// The file's length, if it is a regular file that states one.
     pub(super) len: Option<u64>,
-    /// How many of its bytes have been handed out.
+    /// How many of the file's bytes have been handed out.
     pub(super) streamed: u64,
     pub(super) ended: bool,
     file: File,

@@ -11,13 +11,14 @@ use pinhold::{ByteSize, Registrar};
 
 use super::options::Options;
 use super::pass::Workload;
-use super::report::{Report, Row};
+use super::report::Report;
 use super::rig::Rig;
+use super::row::Row;
 use super::source::Source;
 use super::strategy::{self, Entry};
 
-/// How long a pass should take. Short ones give more pairs to compare, but threads need time to
-/// outweigh an uneven start, so it is multiplied by their number, up to 16.
+/// How long a pass should take. Short passes give more pairs to compare. But threads need time to
+/// outweigh an uneven start, so this time is multiplied by their number, up to 16.
 const PASS: Duration = Duration::from_millis(2);
 /// The most that a pass sends on each thread, and on all together, unless one message is more.
 const SHARE: usize = 8 << 20;
@@ -112,7 +113,8 @@ impl Sweep<'_> {
             window.resize(window.len().max(len), 0);
             &mut window[..len]
         });
-        // The order turns, and is reversed after each full turn, so that neighbours change too.
+        // The order rotates, and is reversed after each full rotation, so that neighbours change
+        // too.
         let mut order: Vec<_> = (0..entries.len()).collect();
         order.rotate_left(round % entries.len());
         if round / entries.len() % 2 == 1 {
@@ -137,7 +139,7 @@ impl Sweep<'_> {
         let elapsed = self.began.elapsed();
         let streamed = match self.source.input() {
             Some(input) if !input.ended => {
-                // A file can be longer than it says, so only its end counts as all of it.
+                // A file can be longer than it says, so progress reaches 1 only at its end.
                 input.len.map_or(0.0, |len| (input.streamed as f64 / len as f64).min(0.999))
             }
             _ => 1.0,
@@ -160,7 +162,7 @@ mod tests {
 
     type Fault = fn(&[u8], &mut [u8]);
 
-    /// Has its fault decide what arrives of each message of 200 bytes.
+    /// A device whose fault decides what arrives of each message of 200 bytes.
     struct Faulty(PipeLoopback, Fault);
 
     impl Loopback for Faulty {

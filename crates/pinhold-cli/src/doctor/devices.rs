@@ -3,13 +3,13 @@
 use pinhold::registrar::{Verbs, VerbsDevice};
 use serde_json::json;
 
-use super::Finding;
-use crate::bench::rig;
+use super::finding::Finding;
+use crate::bench::trial;
 
 pub(super) fn rdma() -> Finding {
     const FIX: &str = "Check the driver, `rdma link` and the memlock limit.";
     let devices = Verbs::devices().unwrap_or_default();
-    let trials: Vec<_> = devices.iter().map(|device| rig::try_verbs(Some(device.name()))).collect();
+    let trials: Vec<_> = devices.iter().map(|device| trial::verbs(Some(device.name()))).collect();
     let in_words = |(device, trial): (&VerbsDevice, &anyhow::Result<()>)| {
         let node = device.numa_node().map_or("no NUMA node".into(), |n| format!("NUMA node {n}"));
         let state =
@@ -35,7 +35,7 @@ pub(super) fn rdma() -> Finding {
 }
 
 pub(super) fn io_uring() -> Finding {
-    match rig::try_io_uring() {
+    match trial::io_uring() {
         Ok(()) => Finding::ok("fixed buffers work"),
         Err(error) => {
             Finding::refused(&error, "Use Linux 5.13 or later, and raise the memlock limit.")

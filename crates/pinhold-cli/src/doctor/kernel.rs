@@ -5,7 +5,7 @@ use std::{fs, io, ptr};
 
 use serde_json::json;
 
-use super::Finding;
+use super::finding::Finding;
 
 pub(super) fn userfaultfd() -> Finding {
     const WITHOUT: &str =

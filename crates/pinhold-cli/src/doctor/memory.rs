@@ -10,18 +10,11 @@ use std::{env, io};
 use pinhold::{Budget, ByteSize};
 use serde_json::json;
 
-use super::Finding;
+use super::finding::Finding;
+use crate::limits::memlock_limit;
 
 /// Below this, a memlock limit or a folder for arenas is likely to be a default that nobody chose.
 const ROOMY: usize = 256 << 20;
-
-/// `None` if there is no limit.
-pub(crate) fn memlock_limit() -> Option<usize> {
-    let mut limits = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limits` is valid for writing. The call cannot fail with these arguments.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limits) };
-    (limits.rlim_cur != libc::RLIM_INFINITY).then_some(limits.rlim_cur as usize)
-}
 
 pub(super) fn memlock() -> Finding {
     const FIX: &str = "Raise it: ulimit -l unlimited; memlock in /etc/security/limits.conf; \
@@ -99,7 +92,7 @@ pub(super) fn shared_folder() -> Finding {
 #[derive(Clone, Copy)]
 struct Space {
     free: usize,
-    /// 0 for a tmpfs that has no limit.
+    /// The size, or 0 for a tmpfs that has no limit.
     total: usize,
     in_memory: bool,
 }

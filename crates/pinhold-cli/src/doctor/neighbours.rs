@@ -1,11 +1,11 @@
-//! Other libraries that this environment sets against pinhold.
+//! Settings of other libraries that conflict with pinhold.
 
 use std::env;
 use std::ffi::{CStr, c_char, c_void};
 
 use serde_json::json;
 
-use super::Finding;
+use super::finding::Finding;
 
 /// A variable, the value of it that conflicts, what comes of that, and the fix.
 const CONFLICTS: [[&str; 4]; 2] = [
@@ -49,8 +49,8 @@ pub(super) fn check() -> Finding {
 fn hooks() -> Option<Result<(), String>> {
     type Connect = extern "C" fn(extern "C" fn(usize, usize), &mut *const c_char) -> *const c_void;
     extern "C" fn ignore(_: usize, _: usize) {}
-    // SAFETY: a symbol of that name has that type in every release, and a refusal sets a reason
-    // that stays.
+    // SAFETY: the symbol has this type in every release, and a refusal sets `reason` to a C string
+    // that is never freed.
     unsafe {
         let connect = libc::dlsym(libc::RTLD_DEFAULT, c"pinhold_hooks_connect_v1".as_ptr());
         let connect = std::mem::transmute::<*mut c_void, Option<Connect>>(connect)?;

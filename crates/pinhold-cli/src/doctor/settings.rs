@@ -4,7 +4,7 @@ use anyhow::Result;
 use pinhold::Setting;
 use serde_json::{Value, json};
 
-use super::Finding;
+use super::finding::Finding;
 use crate::output;
 
 pub(super) fn check() -> Finding {

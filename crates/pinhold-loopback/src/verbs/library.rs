@@ -18,9 +18,9 @@ pub(super) struct Library {
 }
 
 impl Library {
-    /// Finds them in the library that a `Verbs` has loaded for good.
+    /// Finds the functions in the library that a `Verbs` has loaded for good.
     pub(super) fn find() -> io::Result<Self> {
-        // SAFETY: it loads nothing, and each field's type is the header's signature for that name.
+        // SAFETY: the call loads nothing, and each field has the header's signature for that name.
         unsafe {
             let library =
                 libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
@@ -45,7 +45,7 @@ impl Library {
 ///
 /// `library` is open, and `F` is a pointer to a function with the signature of `name`.
 unsafe fn symbol<F>(library: Opaque, name: &CStr) -> io::Result<F> {
-    // SAFETY: the caller's word, and a null address is `None`.
+    // SAFETY: the caller guarantees the type, and a null address is `None`.
     let found: Option<F> = unsafe {
         mem::transmute_copy(&libc::dlvsym(library, name.as_ptr(), c"IBVERBS_1.1".as_ptr()))
     };

@@ -11,8 +11,7 @@ use std::{fmt, io};
 use pinhold::registrar::{Verbs, VerbsKey};
 use pinhold::{Access, Registrar};
 
-use crate::pipe::whole;
-use crate::{Loopback, pieces};
+use crate::transfer::{Loopback, pieces, whole};
 pub use port::Address;
 use queue_pair::wait_for;
 pub use queue_pair::{Completion, Local, QueuePair, Remote};
@@ -26,7 +25,7 @@ pub struct VerbsLoopback {
     /// The near end and the far one. A failure breaks them, and the next call makes new ones.
     ends: Option<(QueuePair, QueuePair)>,
     far: Vec<u8>,
-    /// `None` only in `drop`.
+    /// The key of `far`, which is `None` only in `drop`.
     far_key: Option<VerbsKey>,
 }
 
@@ -97,7 +96,7 @@ unsafe fn deliver(
     (receiver, into): (&mut QueuePair, Local),
     len: usize,
 ) -> io::Result<()> {
-    // SAFETY: the caller's word.
+    // SAFETY: the caller lets the device write `into`.
     unsafe { receiver.receive(0, into) }?;
     sender.send(0, from)?;
     // Either end may be the only one to hear of a failure.
@@ -129,7 +128,7 @@ impl Loopback for VerbsLoopback {
         for (offset, len) in pieces(bytes.len(), self.far.len()) {
             self.far[..len].copy_from_slice(&bytes[offset..][..len]);
             let into = Local::new(start.wrapping_add(offset), len, key);
-            // SAFETY: the caller's word, and no request outlives `exchange`.
+            // SAFETY: the caller may write the range, and no request outlives `exchange`.
             self.exchange(len, |near, peer, far| unsafe {
                 deliver((peer, far), (near, into), len)
             })?;

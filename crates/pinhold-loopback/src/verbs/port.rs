@@ -45,7 +45,7 @@ pub(super) struct Port {
     pub(super) number: u8,
     /// The entry of the port's table that Ethernet routes by. InfiniBand routes by LID.
     pub(super) gid_index: Option<u8>,
-    /// Its address, with no queue pair yet.
+    /// The port's address, with no queue pair yet.
     pub(super) address: Address,
 }
 
@@ -73,8 +73,8 @@ impl Port {
     }
 }
 
-/// An IPv4 address if the port has one, since a link-local one often has no route. Of equals it
-/// takes the last, because RoCE v2 follows v1 in the table.
+/// Picks an IPv4 address if the port has one, since a link-local address often has no route. Of
+/// equal entries the last wins, because RoCE v2 follows v1 in the table.
 fn best_gid(library: &Library, verbs: &Verbs, port: u8, entries: i32) -> Option<(u8, Ipv6Addr)> {
     let query = |index: u8| {
         let mut gid = 0u128;

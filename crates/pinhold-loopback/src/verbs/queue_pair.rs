@@ -12,7 +12,7 @@ use super::port::{Address, Port};
 
 /// How many sends, and how many receives, may be in flight.
 const DEPTH: u32 = 64;
-/// Long enough for an emulated device on a loaded machine.
+/// The longest wait, which is enough for an emulated device on a loaded machine.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Registered memory of this process, for a work request.
@@ -58,7 +58,7 @@ impl Remote {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Completion {
-    /// The number that it was posted with.
+    /// The number that the request was posted with.
     pub id: u64,
     /// For a receive, how many bytes arrived.
     pub len: usize,
@@ -178,7 +178,7 @@ impl QueuePair {
         let request =
             RecvWr { wr_id: id, sg_list: &entry, num_sge: (into.len > 0).into(), ..<_>::default() };
         let post = self.context().post_recv.expect("every driver can receive");
-        // SAFETY: the driver copies the request, and the memory is the caller's word.
+        // SAFETY: the driver copies the request, and the caller lets the device write the memory.
         check(unsafe { post(self.qp, &request, &mut ptr::null()) }, "post a receive")
     }
 
@@ -267,9 +267,9 @@ pub(super) fn wait_for<T>(mut poll: impl FnMut() -> io::Result<Option<T>>) -> io
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        // In a forked child they are still the parent's.
+        // In a forked child, both queues are still the parent's.
         if self.process == process::id() {
-            // SAFETY: both are ours, and are not used again.
+            // SAFETY: both queues are ours, and are not used again.
             unsafe {
                 if !self.qp.is_null() {
                     (self.library.destroy_qp)(self.qp);

@@ -1,7 +1,9 @@
-//! Has another process produce each message in an arena's block, which this one claims and sends.
+//! Has another process produce each message in an arena's block, which this process claims and
+//! sends.
 //!
 //! The producers are forked when a pass is set up, so they have the pass's messages at the same
-//! addresses. Only a thread's first message, the warm-up, is younger, and is produced here.
+//! addresses. Only a thread's first message, the warm-up, is made after the fork, and so is
+//! produced here.
 
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -12,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use pinhold::arena::Attachment;
 use pinhold::{Arena, Block, Domain, Handle, Registrar};
 
-use super::{Message, Shape, Strategy, Wire};
+use super::interface::{Message, Shape, Strategy, Wire};
 
 struct InArena<R: Registrar> {
     producers: Vec<Producer>,
@@ -54,8 +56,9 @@ fn produce(arena: &Arena, message: Message<'_>) -> Result<Block> {
 }
 
 /// Memory that a thread and its producer share. `len` says whose turn it is: the producer's
-/// unless it is 0. It is stored with Release and awaited with Acquire, which publishes the rest.
-struct Counter {
+/// unless it is 0. It is stored with Release and awaited with Acquire, which publishes the other
+/// fields.
+struct Mailbox {
     len: AtomicUsize,
     address: AtomicUsize,
     handle: [AtomicU64; 2],
@@ -63,12 +66,12 @@ struct Counter {
 
 struct Producer {
     pid: libc::pid_t,
-    counter: NonNull<Counter>,
-    /// The address of the own buffer of the thread that it serves.
+    mailbox: NonNull<Mailbox>,
+    /// Names the thread that this producer serves, by the address of that thread's own buffer.
     customer: AtomicUsize,
 }
 
-// SAFETY: the counter has only atomics.
+// SAFETY: the mailbox has only atomics.
 unsafe impl Sync for Producer {}
 
 /// Spins, and then yields for as long as `goes_on`. Says whether `is_ready` came true.
@@ -89,14 +92,14 @@ fn wait(is_ready: impl Fn() -> bool, goes_on: impl Fn() -> bool) -> bool {
 
 impl Producer {
     fn start(arena: &Arena) -> Result<Self> {
-        let (protection, len) = (libc::PROT_READ | libc::PROT_WRITE, size_of::<Counter>());
+        let (protection, len) = (libc::PROT_READ | libc::PROT_WRITE, size_of::<Mailbox>());
         let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
         // SAFETY: a new mapping at an address that the kernel picks disturbs nothing.
         let page = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
-        let counter = NonNull::new(page.cast()).filter(|_| page != libc::MAP_FAILED);
-        let counter = counter.ok_or_else(io::Error::last_os_error).context("cannot map a page")?;
-        let mut producer = Self { pid: 0, counter, customer: AtomicUsize::new(0) };
-        producer.counter().len.store(1, Release);
+        let mailbox = NonNull::new(page.cast()).filter(|_| page != libc::MAP_FAILED);
+        let mailbox = mailbox.ok_or_else(io::Error::last_os_error).context("cannot map a page")?;
+        let mut producer = Self { pid: 0, mailbox, customer: AtomicUsize::new(0) };
+        producer.mailbox().len.store(1, Release);
         let parent = std::process::id();
         // SAFETY: the child uses only the arena and `malloc`, which both work after a fork, and
         // ends with `_exit`.
@@ -115,32 +118,32 @@ impl Producer {
         Ok(producer)
     }
 
-    fn counter(&self) -> &Counter {
-        // SAFETY: it is mapped until `drop`, and zeroes are a `Counter`.
-        unsafe { self.counter.as_ref() }
+    fn mailbox(&self) -> &Mailbox {
+        // SAFETY: the page is mapped until `drop`, and zeroes are a `Mailbox`.
+        unsafe { self.mailbox.as_ref() }
     }
 
     fn serve(&self, arena: &Arena, is_wanted: impl Fn() -> bool) -> Result<()> {
-        let counter = self.counter();
-        // Joins, and takes the page faults out of the timing.
+        let mailbox = self.mailbox();
+        // This joins the arena, and takes the page faults out of the timing.
         arena.alloc(arena.capacity())?.fill(0);
-        counter.len.store(0, Release);
-        while wait(|| counter.len.load(Acquire) != 0, &is_wanted) {
-            let start = ptr::with_exposed_provenance(counter.address.load(Relaxed));
+        mailbox.len.store(0, Release);
+        while wait(|| mailbox.len.load(Acquire) != 0, &is_wanted) {
+            let start = ptr::with_exposed_provenance(mailbox.address.load(Relaxed));
             // SAFETY: this process has its own copy of the pass's messages, which nothing changes.
-            let content = unsafe { std::slice::from_raw_parts(start, counter.len.load(Relaxed)) };
+            let content = unsafe { std::slice::from_raw_parts(start, mailbox.len.load(Relaxed)) };
             let handle = produce(arena, Message::new(content))?.export().to_bytes();
-            for (word, bytes) in counter.handle.iter().zip(handle.as_chunks().0) {
+            for (word, bytes) in mailbox.handle.iter().zip(handle.as_chunks().0) {
                 word.store(u64::from_ne_bytes(*bytes), Relaxed);
             }
-            counter.len.store(0, Release);
+            mailbox.len.store(0, Release);
         }
         Ok(())
     }
 
     fn order(&self, message: Message<'_>) -> Result<Handle> {
-        self.counter().address.store(message.0.as_ptr().expose_provenance(), Relaxed);
-        self.counter().len.store(message.len(), Release);
+        self.mailbox().address.store(message.0.as_ptr().expose_provenance(), Relaxed);
+        self.mailbox().len.store(message.len(), Release);
         self.answer()
     }
 
@@ -152,23 +155,23 @@ impl Producer {
             libc::waitid(libc::P_PID, self.pid as _, &mut info, how) == 0 && info.si_pid() == 0
         };
         ensure!(
-            wait(|| self.counter().len.load(Acquire) == 0, is_alive),
+            wait(|| self.mailbox().len.load(Acquire) == 0, is_alive),
             "the producing process failed"
         );
-        let words = self.counter().handle.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
+        let words = self.mailbox().handle.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
         Ok(Handle::from_bytes(words.as_flattened().try_into().expect("it has 16 bytes")))
     }
 }
 
 impl Drop for Producer {
     fn drop(&mut self) {
-        // SAFETY: the child is ours and not reaped yet, and nothing uses the counter any more.
+        // SAFETY: the child is ours and not reaped yet, and nothing uses the mailbox any more.
         unsafe {
             if self.pid > 0 {
                 libc::kill(self.pid, libc::SIGKILL);
                 libc::waitpid(self.pid, ptr::null_mut(), 0);
             }
-            libc::munmap(self.counter.as_ptr().cast(), size_of::<Counter>());
+            libc::munmap(self.mailbox.as_ptr().cast(), size_of::<Mailbox>());
         }
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use pinhold::{Cache, Domain, Registrar};
 
-use super::{Message, Shape, Strategy, Wire};
+use super::interface::{Message, Shape, Strategy, Wire};
 
 struct Cached<R: Registrar>(Cache<R>);
 

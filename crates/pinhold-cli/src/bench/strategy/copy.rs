@@ -3,8 +3,8 @@
 use anyhow::Result;
 use pinhold::{Domain, Pool, Registrar};
 
+use super::interface::{Message, Shape, Strategy, Wire};
 use super::pool::warm_pool;
-use super::{Message, Shape, Strategy, Wire};
 
 struct Copied<R: Registrar>(Pool<R>);
 

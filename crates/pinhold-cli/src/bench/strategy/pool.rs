@@ -3,7 +3,7 @@
 use anyhow::Result;
 use pinhold::{Domain, Pool, Registrar};
 
-use super::{Message, Shape, Strategy, Wire};
+use super::interface::{Message, Shape, Strategy, Wire};
 
 struct InPool<R: Registrar>(Pool<R>);
 

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use anyhow::Result;
 use pinhold::{Access, Domain, Registrar};
 
-use super::{Message, Shape, Strategy, Wire};
+use super::interface::{Message, Shape, Strategy, Wire};
 
 struct RegisterEach<R: Registrar>(Domain<R>);
 
