@@ -5,17 +5,17 @@
  *
  * Rules for every function:
  *
- * - It returns PINHOLD_OK or another status, and then pinhold_last_error() says what to do. No
- *   pointer may be NULL unless that is stated. On failure, a handle that it gives out is empty.
- * - Any thread may call it at any time, except on an object that is being destroyed. It is not
- *   for signal handlers, and a thread must not be cancelled inside it. In a forked child, only
+ * - A function returns PINHOLD_OK or a failure, after which pinhold_last_error() says what to do.
+ *   No pointer may be NULL unless that is stated. On failure, any handle it gives is empty.
+ * - Any thread may call a function at any time, except on an object that is being destroyed. Signal
+ *   handlers may not, and a thread must not be cancelled inside a call. In a forked child, only
  *   arenas and new objects work.
- * - Objects may be destroyed in any order. What depends on one keeps it alive.
+ * - Objects may be destroyed in any order. An object lives on while others depend on it.
  * - A struct that begins with `struct_size` can grow. Zero it, set that field to its sizeof, and
  *   then set what you need: zero is always the default, and NULL options are all defaults.
  * - Buffers, holds and the other structs with an `opaque` field are the caller's, and never change
- *   size. One may be moved by copying it and then using only the copy, also on another thread.
- *   Ending it empties it, and ending an empty one is PINHOLD_INVALID_INPUT.
+ *   size. To move such a struct, also to another thread, copy it and then use only the copy. Ending
+ *   a struct empties it, and ending an empty one gives PINHOLD_INVALID_INPUT.
  */
 #ifndef PINHOLD_H
 #define PINHOLD_H
@@ -45,18 +45,18 @@ enum {
     PINHOLD_OK = 0,
     PINHOLD_INVALID_INPUT = 1,      /* An argument or a setting cannot work, now or later. */
     PINHOLD_EXHAUSTED = 2,          /* There is no room. Freeing something may help. */
-    PINHOLD_WOULD_BLOCK = 3,        /* It would have had to register memory or to wait. */
+    PINHOLD_WOULD_BLOCK = 3,        /* The call would have had to register memory or to wait. */
     PINHOLD_TIMED_OUT = 4,
-    PINHOLD_REGISTRAR_FAILED = 5,   /* For another reason than a lack of room. */
+    PINHOLD_REGISTRAR_FAILED = 5,   /* The registrar failed, but not for lack of room. */
     PINHOLD_WRONG_THREAD = 6,       /* The registrar must be called on another thread. */
     PINHOLD_FORKED = 7,             /* The object is still the parent process's. */
     PINHOLD_UNSUPPORTED = 8,        /* The machine, or this release, lacks something. */
-    PINHOLD_BUSY = 9,               /* It is still in use. */
+    PINHOLD_BUSY = 9,               /* The object is still in use. */
     PINHOLD_CORRUPT = 10,           /* A write after free, a double free, a broken arena. */
     PINHOLD_NOT_FOUND = 11,         /* Nothing has that name, key or address. */
     PINHOLD_ALREADY_EXISTS = 12,
     PINHOLD_PERMISSION_DENIED = 13,
-    PINHOLD_STALE_HANDLE = 14,      /* It was claimed already, or its block was reclaimed. */
+    PINHOLD_STALE_HANDLE = 14,      /* The handle was claimed already, or its block reclaimed. */
     PINHOLD_OS = 15,                /* A system call failed for some other reason. */
     PINHOLD_INTERNAL = 16           /* A bug in pinhold. */
 };
@@ -86,7 +86,7 @@ enum {
 typedef struct pinhold_key {
     void *start;    /* The whole region, which may be larger than what was asked for. */
     size_t len;
-    void *handle;   /* verbs: the ibv_mr*. Callbacks: whatever they set. */
+    void *handle;   /* verbs: the ibv_mr*. Callbacks: whatever register_region sets. */
     uint32_t lkey;  /* verbs */
     uint32_t rkey;  /* verbs. It opens the whole region to a peer. */
     uint32_t index; /* io_uring: the buf_index of a fixed read or write. */
@@ -106,30 +106,30 @@ typedef struct pinhold_domain_options {
     size_t struct_size;
     /* The most bytes to pin. By default 3/4 of the memlock limit, up to half of memory. */
     size_t budget;
-    /* Instead: count against this domain's budget, and give up idle regions for each other. */
+    /* A domain whose budget to share instead. The two give up idle regions for each other. */
     const pinhold_domain *share_budget_with;
 } pinhold_domain_options;
 
 enum {
-    PINHOLD_REGISTRAR_ONE_THREAD = 1, /* Call it only on the thread that makes the domain. */
+    PINHOLD_REGISTRAR_ONE_THREAD = 1, /* Only the thread that makes the domain may call it. */
     PINHOLD_REGISTRAR_NO_OVERLAP = 2, /* No two regions may share a page, as with CUDA. */
-    PINHOLD_REGISTRAR_NO_MEMLOCK = 4  /* The memlock limit does not apply to it. */
+    PINHOLD_REGISTRAR_NO_MEMLOCK = 4  /* The memlock limit does not apply to its regions. */
 };
 
 /* The caller's own way to register memory. The callbacks run on slow paths, on any thread, the
- * library's own included, and at once. They may allocate and free, but not throw or longjmp. Asking
- * their own domain for memory is an error. They return 0 or an errno. */
+ * library's own included, and concurrently. They may allocate and free, but not throw or longjmp.
+ * Asking their own domain for memory is an error. They return 0 or an errno. */
 typedef struct pinhold_registrar {
     size_t struct_size;
     void *context;
     /* Registers key->len bytes at key->start, and sets any of the key's other fields. The key is
      * copied afterwards. ENOMEM, ENOSPC, EDQUOT and EAGAIN mean "no room": idle regions are given
-     * up, and it is asked again. */
+     * up, and the call is repeated. */
     int (*register_region)(void *context, uint32_t access, pinhold_key *key);
     /* The memory may be unmapped by now. After a failure the region stays charged. */
     int (*deregister_region)(void *context, const pinhold_key *key);
-    /* Optional. The last call, when the domain and all that it registered have ended. It is not
-     * made if making the domain fails. */
+    /* Optional. It is called last, when the domain and all that it registered have ended, but not
+     * if making the domain fails. */
     void (*release)(void *context);
     const char *name;      /* Optional, for messages. */
     size_t max_region_len; /* By default, no limit. */
@@ -147,38 +147,38 @@ PINHOLD_API pinhold_status pinhold_domain_verbs(struct ibv_pd *pd,
  * The domain keeps the ring open, with its requests, even after that descriptor is closed. */
 PINHOLD_API pinhold_status pinhold_domain_uring(int ring_fd, uint32_t first_slot, uint32_t slots,
     const pinhold_domain_options *options, pinhold_domain **domain);
-/* The same, but closing `ring_fd` ends the ring, after which registering fails. Use it wherever a
- * ring is closed in order to end its requests. It needs Linux 5.16. */
+/* As pinhold_domain_uring, but closing `ring_fd` ends the ring, after which registering fails. Use
+ * it wherever a ring is closed in order to end its requests. It needs Linux 5.16. */
 PINHOLD_API pinhold_status pinhold_domain_uring_weak(int ring_fd, uint32_t first_slot,
     uint32_t slots, const pinhold_domain_options *options, pinhold_domain **domain);
-/* Only locks pages in memory. */
+/* Makes a domain that only locks pages in memory, and needs no device. */
 PINHOLD_API pinhold_status pinhold_domain_mlock(const pinhold_domain_options *options,
     pinhold_domain **domain);
 PINHOLD_API pinhold_status pinhold_domain_callbacks(const pinhold_registrar *registrar,
     const pinhold_domain_options *options, pinhold_domain **domain);
-/* Like every destroy function, it takes NULL. */
+/* Like every destroy function, this one accepts NULL. */
 PINHOLD_API void pinhold_domain_destroy(pinhold_domain *domain);
 
-/* Holds a region that has all these bytes and allows `access`: of a pool, an arena, a registration
- * or a cache. It never registers, and answers PINHOLD_NOT_FOUND instead. */
+/* Holds a region of a pool, an arena, a registration or a cache that has all these bytes and allows
+ * `access`. If there is none, it registers nothing and answers PINHOLD_NOT_FOUND. */
 PINHOLD_API pinhold_status pinhold_domain_lookup(const pinhold_domain *domain, const void *start,
     size_t len, uint32_t access, pinhold_hold *hold);
-/* Deregisters now what would otherwise wait. Where only one thread may call the registrar, as with
- * a SINGLE_ISSUER ring, call it on that thread from time to time. */
+/* Runs the deregistrations that are waiting. Where only one thread may call the registrar, as with
+ * a SINGLE_ISSUER ring, call this on that thread from time to time. */
 PINHOLD_API pinhold_status pinhold_domain_maintain(pinhold_domain *domain);
 
 typedef struct pinhold_registration pinhold_registration;
 
-/* Registers exactly these bytes, which must keep their pages until the registration ends. It is
- * never evicted. Lookups and caches find its key. */
+/* Registers exactly these bytes, which must keep their pages until the registration ends. A
+ * registration is never evicted. Lookups and caches find its key. */
 PINHOLD_API pinhold_status pinhold_domain_register(pinhold_domain *domain, void *start, size_t len,
     uint32_t access, pinhold_registration **registration);
 /* Lists a region that the caller has registered, such as GPU memory, with a copy of `key`. pinhold
- * never touches, charges or deregisters it. A ring's slot must lie outside the domain's. */
+ * never touches, charges or deregisters it. A ring's slot must lie outside the domain's slots. */
 PINHOLD_API pinhold_status pinhold_domain_adopt(pinhold_domain *domain, const pinhold_key *key,
     uint32_t access, pinhold_registration **registration);
-/* Frees it whatever the status. PINHOLD_OK means that the device has lost its access by now; with
- * PINHOLD_BUSY it does so at the end of the last hold. */
+/* Frees the registration whatever the status. With PINHOLD_OK the device has lost its access; with
+ * PINHOLD_BUSY it loses its access when the last hold ends. */
 PINHOLD_API pinhold_status pinhold_registration_end(pinhold_registration *registration);
 
 typedef struct pinhold_domain_stats {
@@ -208,21 +208,21 @@ typedef struct pinhold_buffer {
     uintptr_t opaque[5];
 } pinhold_buffer;
 
-/* It never grows, since it comes in arrays. */
+/* A size class. This struct never grows, since it comes in arrays. */
 typedef struct pinhold_class {
     size_t size;
-    size_t count;       /* The most buffers. 0 leaves that to the budget. */
-    size_t preallocate; /* How many to register at once. */
+    size_t count;       /* The most buffers. With 0, only the budget limits them. */
+    size_t preallocate; /* How many buffers to register when the pool is made. */
 } pinhold_class;
 
 enum {
     PINHOLD_POOL_HPX_LAYOUT = 1,    /* Add the classes of HPX's pool, preallocated: 53 MiB. */
-    PINHOLD_POOL_NO_TEMPORARY = 2,  /* Fail what no class can serve, and do not register it. */
+    PINHOLD_POOL_NO_TEMPORARY = 2,  /* Refuse a request that no class can serve. */
     PINHOLD_POOL_KEEP_KEYS = 4,     /* Keep every slab, and so its key, to the end. */
     PINHOLD_POOL_ZEROED = 8,        /* Zero each buffer before it is used again. */
     PINHOLD_POOL_CHECKED = 16,      /* Catch double frees and writes after free. Slow. */
     PINHOLD_POOL_ON_NODE = 32,      /* Use `node`, and not each thread's own. */
-    PINHOLD_POOL_HUGE_PAGES = 64,   /* From the first slab on, not only as a class grows. */
+    PINHOLD_POOL_HUGE_PAGES = 64,   /* Use huge pages from the first slab on. */
     PINHOLD_POOL_NO_HUGE_PAGES = 128,
     PINHOLD_POOL_WIPE_ON_FORK = 256 /* A child gets zeroes, so fork copies no pinned page. */
 };
@@ -230,30 +230,31 @@ enum {
 typedef struct pinhold_pool_options {
     size_t struct_size;
     uint64_t flags;               /* PINHOLD_POOL_* */
-    uint32_t access;              /* Beyond local writes. A remote key opens a whole slab. */
+    uint32_t access;              /* Added to local write. A remote key opens a whole slab. */
     uint32_t node;
-    const pinhold_class *classes; /* In place of the default ones. */
+    const pinhold_class *classes; /* These replace the default classes. */
     size_t class_count;
     size_t reserve;               /* Bytes of the budget that are set aside for this pool. */
 } pinhold_pool_options;
 
 PINHOLD_API pinhold_status pinhold_pool_create(pinhold_domain *domain,
     const pinhold_pool_options *options, pinhold_pool **pool);
-/* Buffers that are still out stay valid, and can be put back. Bare addresses cannot. */
+/* Buffers that are still out stay valid, and can be put back. Bare addresses cannot be freed. */
 PINHOLD_API void pinhold_pool_destroy(pinhold_pool *pool);
 
-/* It may register memory, and fails at once if there is no room. */
+/* Gets a buffer. It may register memory, and fails at once if there is no room. */
 PINHOLD_API pinhold_status pinhold_pool_get(pinhold_pool *pool, size_t len, pinhold_buffer *buffer);
-/* It takes only a buffer that is registered and free, or answers PINHOLD_WOULD_BLOCK. */
+/* Gets only a buffer that is registered and free, or answers PINHOLD_WOULD_BLOCK. */
 PINHOLD_API pinhold_status pinhold_pool_try_get(pinhold_pool *pool, size_t len,
     pinhold_buffer *buffer);
-/* It waits for room, in turn with other waiters. */
+/* Gets a buffer, and waits for room in turn with other waiters. */
 PINHOLD_API pinhold_status pinhold_pool_get_timeout(pinhold_pool *pool, size_t len,
     uint64_t timeout_ms, pinhold_buffer *buffer);
 PINHOLD_API pinhold_status pinhold_buffer_put(pinhold_buffer *buffer);
 
-/* The same by address alone, for which pinhold_domain_lookup gives the key. Freeing refuses an
- * address that starts none of the pool's buffers, but only a checked pool catches a second free. */
+/* Get and put a buffer by its address alone, for which pinhold_domain_lookup gives the key. Freeing
+ * refuses an address that starts none of the pool's buffers, but only a checked pool catches a
+ * second free. */
 PINHOLD_API pinhold_status pinhold_pool_alloc(pinhold_pool *pool, size_t len, void **data);
 PINHOLD_API pinhold_status pinhold_pool_free(pinhold_pool *pool, void *data);
 
@@ -269,7 +270,7 @@ typedef struct pinhold_pool_stats {
     uint64_t slabs;
     uint64_t pinned_bytes;
     uint64_t huge_bytes;
-    uint64_t unbound_bytes; /* Those that the kernel refused to bind to a NUMA node. */
+    uint64_t unbound_bytes; /* Bytes that the kernel refused to bind to a NUMA node. */
     uint64_t size;
     uint64_t used;
     uint64_t free;
@@ -298,23 +299,23 @@ PINHOLD_API pinhold_status pinhold_cache_create(pinhold_domain *domain,
     const pinhold_cache_options *options, pinhold_cache **cache);
 PINHOLD_API void pinhold_cache_destroy(pinhold_cache *cache);
 
-/* A key for the caller's memory, which must keep its pages until the hold is released. After that
- * it may be freed with no word to the cache. With libpinhold_hooks.so, or in a tracked range, a
- * hit takes a few nanoseconds; otherwise it takes a system call.
+/* Gets a key for the caller's memory, which must keep its pages until the hold is released. After
+ * that the memory may be freed without telling the cache. With libpinhold_hooks.so, or in a tracked
+ * range, a hit takes a few nanoseconds; otherwise it takes a system call.
  *
  * With remote access the region is exactly these bytes, and serves only the same request. A peer
  * keeps its access after the release, until pinhold_cache_revoke succeeds. */
 PINHOLD_API pinhold_status pinhold_cache_get(pinhold_cache *cache, const void *start, size_t len,
     uint32_t access, pinhold_hold *hold);
-/* If it succeeds, no region of the domain lets a peer reach these bytes. A registrar that has a
- * cache of its own may keep them registered all the same. */
+/* After this succeeds, no region of the domain lets a peer reach these bytes. A registrar that has
+ * a cache of its own may keep them registered all the same. */
 PINHOLD_API pinhold_status pinhold_cache_revoke(pinhold_cache *cache, const void *start,
     size_t len);
 /* Drops the entries that overlap these bytes, whose pages were replaced in a way that nothing
  * reports. It locks and allocates. */
 PINHOLD_API pinhold_status pinhold_cache_invalidate(pinhold_cache *cache, const void *start,
     size_t len);
-/* Drops every entry. Those that are held end with their last hold. */
+/* Drops every entry. Entries that are held end with their last hold. */
 PINHOLD_API pinhold_status pinhold_cache_flush(pinhold_cache *cache);
 
 /* Each request that succeeds is one hit, one miss or one uncached use. */
@@ -324,7 +325,7 @@ typedef struct pinhold_cache_stats {
     uint64_t tracked_hits; /* Through the hooks or a tracked range. */
     uint64_t watched_hits; /* Through userfaultfd, at a system call each. */
     uint64_t misses;
-    uint64_t uncached;     /* Registered for one use, since nothing would report their end. */
+    uint64_t uncached;     /* Registered for one use, since nothing would report an unmap. */
     uint64_t evictions;
     uint64_t invalidations;
     uint64_t regions;
@@ -338,9 +339,9 @@ typedef struct pinhold_range {
     uintptr_t opaque[4];
 } pinhold_range;
 
-/* The caller's word that from 4 KiB to 1 TiB of memory keeps its pages until it is untracked,
- * which gives it the fast hit in every cache. A cache may register any part of it. While they
- * succeed, both calls neither allocate nor lock, so an allocator may make them. */
+/* Promises that a range of 4 KiB to 1 TiB keeps its pages until it is untracked, which gives it the
+ * fast hit in every cache. A cache may register any part of the range. Neither call allocates or
+ * locks unless it fails, so an allocator may make them. */
 PINHOLD_API pinhold_status pinhold_track(void *start, size_t len, pinhold_range *range);
 PINHOLD_API pinhold_status pinhold_untrack(pinhold_range *range);
 
@@ -363,23 +364,23 @@ typedef struct pinhold_view {
     uintptr_t opaque[14];
 } pinhold_view;
 
-/* Names an exported or frozen block. Send it over anything: it is checked on every use. */
+/* Names an exported or frozen block. Send it by any means: it is checked on every use. */
 typedef struct pinhold_handle {
     unsigned char bytes[16];
 } pinhold_handle;
 
 enum {
-    PINHOLD_ARENA_EXCLUSIVE = 1,  /* Only create it, and fail if the name is taken. */
+    PINHOLD_ARENA_EXCLUSIVE = 1,  /* Only create the arena, and fail if the name is taken. */
     PINHOLD_ARENA_TEMPORARY = 2,  /* The name goes with the last client. */
-    PINHOLD_ARENA_EVICT = 4,      /* When it is full, evict the values least recently used. */
+    PINHOLD_ARENA_EVICT = 4,      /* A full arena evicts the values least recently used. */
     PINHOLD_ARENA_INTERLEAVE = 8, /* Spread every sub-pool over all the nodes. */
     PINHOLD_ARENA_HUGE_PAGES = 16,
     PINHOLD_ARENA_CLIENT_ID = 32, /* Allocate from the sub-pool of `client_id`, not by node. */
     PINHOLD_ARENA_OWNER = 64      /* Accept an arena of the user `owner`, as well as one's own. */
 };
 
-/* The folder, the owner, the client id and the lock timeout are this client's own. The rest counts
- * only for the process that creates the arena, but a size must match. */
+/* The folder, the owner, the client id and the lock timeout are this client's own. The other
+ * options count only for the process that creates the arena, but a size must match. */
 typedef struct pinhold_arena_options {
     size_t struct_size;
     size_t size;               /* 1 MiB to 8 TiB. With a size, an arena is created if need be. */
@@ -398,16 +399,16 @@ typedef struct pinhold_arena_options {
     uint64_t lock_timeout_ms;  /* How long to wait for a stopped client's lock: 10 s. */
 } pinhold_arena_options;
 
-/* Opens the arena of that name, or with a size creates it if there is none. With a NULL name it
- * creates one that is passed on as a descriptor, and vanishes with its last user. */
+/* Opens the arena of that name. Given a size, it creates the arena if there is none. With a NULL
+ * name it creates an arena that is passed on as a descriptor, and vanishes with its last user. */
 PINHOLD_API pinhold_status pinhold_arena_open(const char *name,
     const pinhold_arena_options *options, pinhold_arena **arena);
-/* The descriptor stays the caller's. */
+/* Opens the arena behind a descriptor, which stays the caller's. */
 PINHOLD_API pinhold_status pinhold_arena_open_fd(int fd, const pinhold_arena_options *options,
     pinhold_arena **arena);
 /* Ends this client once its blocks and views have ended. */
 PINHOLD_API void pinhold_arena_destroy(pinhold_arena *arena);
-/* Removes the name. Clients go on, and the memory goes with the last of them. */
+/* Removes the name. Clients go on, and the memory is freed when the last of them ends. */
 PINHOLD_API pinhold_status pinhold_arena_remove(const char *name,
     const pinhold_arena_options *options);
 /* The descriptor to pass to another process. It stays the arena's, and is closed on exec. */
@@ -422,13 +423,13 @@ PINHOLD_API pinhold_status pinhold_arena_address_of(const pinhold_arena *arena, 
 PINHOLD_API pinhold_status pinhold_arena_alloc(pinhold_arena *arena, size_t len, size_t align,
     pinhold_block *block);
 PINHOLD_API pinhold_status pinhold_block_free(pinhold_block *block);
-/* Gives the block up, for whoever first claims the handle. It outlives this process. In a forked
- * child, an inherited block is only emptied, and the status is PINHOLD_FORKED. */
+/* Gives the block up, for whoever first claims the handle. The block outlives this process. In a
+ * forked child, an inherited block is only emptied, and the status is PINHOLD_FORKED. */
 PINHOLD_API pinhold_status pinhold_block_export(pinhold_block *block, pinhold_handle *handle);
 PINHOLD_API pinhold_status pinhold_arena_claim(pinhold_arena *arena, const pinhold_handle *handle,
     pinhold_block *block);
-/* Turns the block into a view, or on failure leaves it. Any process can view the handle for as
- * long as one has a view. */
+/* Turns the block into a view, or on failure leaves it unchanged. Any process can view the handle
+ * for as long as some process has a view. */
 PINHOLD_API pinhold_status pinhold_block_freeze(pinhold_block *block, pinhold_view *view,
     pinhold_handle *handle);
 PINHOLD_API pinhold_status pinhold_arena_view(pinhold_arena *arena, const pinhold_handle *handle,
@@ -441,27 +442,28 @@ enum {
     PINHOLD_IF_ABSENT = 1 /* Leave an earlier value, and answer PINHOLD_ALREADY_EXISTS. */
 };
 
-/* Stores a copy, which appears whole or not at all. Views of an earlier value keep that. */
+/* Stores a copy, which appears whole or not at all. Views of an earlier value stay valid. */
 PINHOLD_API pinhold_status pinhold_arena_put(pinhold_arena *arena, const void *key, size_t key_len,
     const void *value, size_t value_len, uint32_t flags);
 /* Makes a block of this client's the value, with no copy. The block is emptied on success, freed
- * with PINHOLD_ALREADY_EXISTS, and left on any other failure. */
+ * with PINHOLD_ALREADY_EXISTS, and left unchanged on any other failure. */
 PINHOLD_API pinhold_status pinhold_arena_publish(pinhold_arena *arena, const void *key,
     size_t key_len, pinhold_block *block, uint32_t flags);
-/* It makes no copy and no system call, and takes no lock. */
+/* Views the key's value. It makes no copy and no system call, and takes no lock. */
 PINHOLD_API pinhold_status pinhold_arena_get(pinhold_arena *arena, const void *key, size_t key_len,
     pinhold_view *view);
 PINHOLD_API pinhold_status pinhold_arena_remove_key(pinhold_arena *arena, const void *key,
     size_t key_len);
 PINHOLD_API pinhold_status pinhold_arena_clear(pinhold_arena *arena);
-/* Calls `visit` for each key, in no order, until that returns other than 0. It holds no lock.
+/* Calls `visit` for each key, in no order, until `visit` returns other than 0. No lock is held.
  * `visit` may use the arena, but not throw or longjmp. */
 PINHOLD_API pinhold_status pinhold_arena_each_key(pinhold_arena *arena,
     int (*visit)(void *context, const void *key, size_t key_len), void *context);
 
 typedef struct pinhold_attachment pinhold_attachment;
 
-/* Bytes of an arena as a device knows them. It keeps their region, but not their block or view. */
+/* Bytes of an arena as a device knows them. The struct keeps their region registered, but does not
+ * keep their block or view alive. */
 typedef struct pinhold_device_bytes {
     void *data; /* For a view, the same bytes in the writable mapping. The device must only read. */
     const pinhold_key *key;
@@ -473,7 +475,7 @@ typedef struct pinhold_device_bytes {
 PINHOLD_API pinhold_status pinhold_arena_attach(pinhold_arena *arena, pinhold_domain *domain,
     uint32_t access, pinhold_attachment **attachment);
 PINHOLD_API void pinhold_attachment_destroy(pinhold_attachment *attachment);
-/* One key for a block, a view, or any part of one. */
+/* Gets one key for a block, a view, or any part of one. */
 PINHOLD_API pinhold_status pinhold_attachment_hold(pinhold_attachment *attachment,
     const void *start, size_t len, pinhold_device_bytes *bytes);
 PINHOLD_API pinhold_status pinhold_device_bytes_release(pinhold_device_bytes *bytes);
@@ -483,22 +485,22 @@ PINHOLD_API pinhold_status pinhold_arena_reclaim(pinhold_arena *arena);
 
 typedef struct pinhold_arena_stats {
     size_t struct_size;
-    uint64_t id;       /* A random number that was drawn when it was created. */
+    uint64_t id;       /* A random number that was drawn when the arena was created. */
     uint64_t size;
-    uint64_t capacity; /* Its size without the metadata. */
+    uint64_t capacity; /* The size without the metadata. */
     uint64_t free_bytes;
     uint64_t largest_free_run;
     uint64_t exported_bytes;
     uint64_t frozen_bytes;
     uint64_t keyed_bytes;
-    uint64_t clients;  /* Those that are alive. */
+    uint64_t clients;  /* The clients that are alive. */
     uint64_t keys;
     uint64_t hits;
     uint64_t misses;
     uint64_t evictions;
 } pinhold_arena_stats;
 
-/* It reads the record of every block. */
+/* This call reads the record of every block. */
 PINHOLD_API pinhold_status pinhold_arena_get_stats(const pinhold_arena *arena,
     pinhold_arena_stats *stats);
 

@@ -33,7 +33,7 @@ inline void check(pinhold_status status) {
     if (status != PINHOLD_OK) throw Error(status);
 }
 
-// Default options, or statistics to fill: auto options = sized<pinhold_pool_options>();
+// Makes default options, or statistics to fill: auto options = sized<pinhold_pool_options>();
 template <class Struct>
 Struct sized() noexcept {
     Struct value{};
@@ -171,7 +171,7 @@ public:
     [[nodiscard]] Buffer get(std::size_t len) const {
         return detail::filled<Buffer>(pinhold_pool_get, raw(), len);
     }
-    // The buffer is empty if none is registered and free.
+    // The result is empty if no buffer is registered and free.
     [[nodiscard]] Buffer try_get(std::size_t len) const {
         Buffer buffer;
         pinhold_status status = pinhold_pool_try_get(raw(), len, buffer.raw());
@@ -183,8 +183,9 @@ public:
     }
 };
 
-// Containers in registered memory, whose key Domain::lookup gives. The pool must outlive them. It
-// aligns up to a page, and throws std::bad_alloc, whose cause pinhold_last_error() tells.
+// Puts containers in registered memory, whose key Domain::lookup gives. The pool must outlive them.
+// The resource aligns up to a page. It throws std::bad_alloc, whose cause pinhold_last_error()
+// tells.
 class PoolResource : public std::pmr::memory_resource {
 public:
     explicit PoolResource(const Pool &pool) noexcept : pool_(pool.raw()) {}

@@ -13,7 +13,7 @@ use crate::arguments::{
     Growing, Out, array, create, descriptor, flags, read_options, required, string, write_stats,
 };
 use crate::carrier::{Carried, Carrier};
-use crate::ordering::Shared;
+use crate::ordering::Handoff;
 use crate::status::{Outcome, Status, destroy, guard};
 
 #[repr(C)]
@@ -33,8 +33,8 @@ impl Carried for Block {
     }
 
     #[inline(always)]
-    fn shared(&self) -> Shared<'static> {
-        Shared::Bytes(self.offset(), self.len())
+    fn handoff(&self) -> Handoff<'static> {
+        Handoff::Bytes(self.offset(), self.len())
     }
 }
 
@@ -49,8 +49,8 @@ impl Carried for View {
     }
 
     #[inline(always)]
-    fn shared(&self) -> Shared<'static> {
-        Shared::Bytes(self.offset(), self.len())
+    fn handoff(&self) -> Handoff<'static> {
+        Handoff::Bytes(self.offset(), self.len())
     }
 }
 
@@ -73,7 +73,7 @@ struct Options {
     lock_timeout_ms: u64,
 }
 
-// SAFETY: its fields are numbers and pointers that fill whole words.
+// SAFETY: the struct's fields are numbers and pointers that fill whole words.
 unsafe impl Growing for Options {}
 
 /// A builder, and the step that `pinhold_arena_open` takes with it.
@@ -83,7 +83,7 @@ type Plan = (ArenaBuilder, fn(&ArenaBuilder) -> pinhold::Result<Arena>);
 ///
 /// The arguments are as the header says.
 unsafe fn plan(name: *const c_char, options: *const Options) -> Outcome<Plan> {
-    // SAFETY: the caller's word.
+    // SAFETY: the caller guarantees that the arguments are as the header says.
     let (name, folder, nodes, options) = unsafe {
         let options = read_options(options, "options")?;
         let nodes = array(options.nodes, options.node_count, "options->nodes")?;
@@ -138,7 +138,7 @@ unsafe extern "C" fn pinhold_arena_open(
     arena: Out<'_, Option<Box<Arena>>>,
 ) -> Status {
     let open = || {
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         let (builder, step) = unsafe { plan(name, options) }?;
         Ok(step(&builder)?)
     };
@@ -151,7 +151,7 @@ unsafe extern "C" fn pinhold_arena_open_fd(
     options: *const Options,
     arena: Out<'_, Option<Box<Arena>>>,
 ) -> Status {
-    // SAFETY: the header's rules.
+    // SAFETY: the caller keeps the header's rules.
     let open = || Ok(unsafe { plan(ptr::null(), options) }?.0.open_fd(descriptor(&fd)?)?);
     guard(|| create(arena, "arena", open))
 }
@@ -166,7 +166,7 @@ unsafe extern "C" fn pinhold_arena_remove(
     name: Option<NonNull<c_char>>,
     options: *const Options,
 ) -> Status {
-    // SAFETY: the header's rules.
+    // SAFETY: the caller keeps the header's rules.
     guard(|| Ok(unsafe { plan(required(name, "name")?.as_ptr(), options) }?.0.remove()?))
 }
 
@@ -298,7 +298,7 @@ unsafe extern "C" fn pinhold_arena_get_stats(arena: Option<&Arena>, stats: *mut 
     guard(|| {
         let arena = required(arena, "arena")?;
         let now = arena.stats()?;
-        Shared::AllKeys.acquire();
+        Handoff::AllKeys.acquire();
         let fields = [
             arena.id(),
             arena.size() as u64,
@@ -314,7 +314,7 @@ unsafe extern "C" fn pinhold_arena_get_stats(arena: Option<&Arena>, stats: *mut 
             now.misses(),
             now.evictions(),
         ];
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         unsafe { write_stats(stats, &fields) }
     })
 }

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 
 use pinhold::Access;
 
-use crate::ordering::Shared;
+use crate::ordering::Handoff;
 use crate::status::{Outcome, Status};
 
 /// A pointer to a result, which the caller need not have initialised.
@@ -31,7 +31,7 @@ pub(crate) fn create<T>(
 ) -> Outcome {
     let out = required(out, name)?.write(None);
     pinhold::Setting::log_warnings_by_default();
-    Shared::Regions.release();
+    Handoff::Regions.release();
     *out = Some(Box::new(make()?));
     Ok(())
 }
@@ -62,7 +62,12 @@ pub(crate) fn access_bits(access: Access) -> u32 {
     (0..).zip(ACCESS_FLAGS).map(|(bit, flag)| u32::from(access.contains(flag)) << bit).sum()
 }
 
-/// The lowest `N` bits, which are all that this release knows.
+/// A limit from the caller, for whom 0 means that there is none.
+pub(crate) fn or_unlimited(limit: usize) -> usize {
+    if limit == 0 { usize::MAX } else { limit }
+}
+
+/// Splits out the lowest `N` bits, and refuses higher ones, which this release does not know.
 pub(crate) fn flags<const N: usize>(bits: u64, name: &'static str) -> Outcome<[bool; N]> {
     match bits >> N {
         0 => Ok(std::array::from_fn(|bit| bits >> bit & 1 != 0)),
@@ -95,7 +100,7 @@ pub(crate) unsafe fn array<'a, T>(
         return Err(Status::InvalidInput.because(message));
     }
     required((!start.is_null()).then_some(()), name)?;
-    // SAFETY: the caller's word.
+    // SAFETY: the caller guarantees `len` values at `start`, which is not NULL.
     Ok(unsafe { slice::from_raw_parts(start, len) })
 }
 
@@ -103,18 +108,18 @@ pub(crate) unsafe fn array<'a, T>(
 ///
 /// `text` is NULL or a C string that does not change during the call.
 pub(crate) unsafe fn string<'a>(text: *const c_char) -> Option<&'a CStr> {
-    // SAFETY: the caller's word.
+    // SAFETY: the caller guarantees that a pointer other than NULL is a C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
 }
 
 /// A descriptor that the caller keeps open during the call.
 pub(crate) fn descriptor(fd: &c_int) -> Outcome<BorrowedFd<'_>> {
-    // SAFETY: the call only asks.
+    // SAFETY: the call changes nothing.
     if unsafe { libc::fcntl(*fd, libc::F_GETFD) } == -1 {
         let message = format!("{fd} is not an open descriptor. Check what made it.");
         return Err(Status::InvalidInput.because(message));
     }
-    // SAFETY: it is open, and so not -1.
+    // SAFETY: the descriptor is open, and so is not -1.
     Ok(unsafe { BorrowedFd::borrow_raw(*fd) })
 }
 
@@ -122,17 +127,17 @@ pub(crate) fn descriptor(fd: &c_int) -> Outcome<BorrowedFd<'_>> {
 ///
 /// # Safety
 ///
-/// It is `repr(C)`, begins with a `usize`, has no padding, and all zeroes are one.
+/// The struct is `repr(C)`, begins with a `usize`, has no padding, and is valid when zeroed.
 pub(crate) unsafe trait Growing: Sized {}
 
-/// Far more than any will grow to, so a larger size is a field that was never set.
+/// No struct will grow this large, so a larger size means that `struct_size` was never set.
 const LARGEST: usize = 4096;
 
 /// # Safety
 ///
 /// `given` points to at least a `usize`.
 unsafe fn stated_size<T>(given: *const T, name: &str) -> Outcome<usize> {
-    // SAFETY: the caller's word.
+    // SAFETY: the caller guarantees a `usize` at `given`.
     match unsafe { given.cast::<usize>().read() } {
         size @ 16..=LARGEST if size % 8 == 0 => Ok(size),
         size => Err(Status::InvalidInput.because(format_args!(
@@ -142,13 +147,14 @@ unsafe fn stated_size<T>(given: *const T, name: &str) -> Outcome<usize> {
     }
 }
 
-/// The caller's options. Those that it lacks are zero, as all are for NULL.
+/// Copies the caller's options. Fields that its struct lacks are zero, as all are for NULL.
 ///
 /// # Safety
 ///
 /// `given` is NULL, or points to as many bytes as it says, which are valid for their fields.
 pub(crate) unsafe fn read_options<T: Growing>(given: *const T, name: &str) -> Outcome<T> {
-    // SAFETY: the trait's contract and the caller's word. No more is copied than both have.
+    // SAFETY: `Growing` allows zeroes, and the caller guarantees the stated size. Only the bytes
+    // that both structs have are copied.
     unsafe {
         let mut options: T = mem::zeroed();
         if !given.is_null() {
@@ -172,7 +178,7 @@ pub(crate) unsafe fn read_options<T: Growing>(given: *const T, name: &str) -> Ou
 /// `stats` is NULL, or points to as many bytes as it says.
 pub(crate) unsafe fn write_stats(stats: *mut usize, fields: &[u64]) -> Outcome {
     required((!stats.is_null()).then_some(()), "stats")?;
-    // SAFETY: the caller's word. Every field is 8 bytes, like the size before them.
+    // SAFETY: the caller guarantees the stated size. Every field has 8 bytes, as the size does.
     unsafe {
         for index in 1..stated_size(stats, "stats")? / 8 {
             stats.add(index).cast::<u64>().write(fields.get(index - 1).copied().unwrap_or(0));

@@ -38,7 +38,7 @@ unsafe extern "C" fn pinhold_arena_attach(
 ) -> Status {
     let attach = || {
         let (arena, domain) = (required(arena, "arena")?, required(domain, "domain")?);
-        // SAFETY: the header passes this contract on.
+        // SAFETY: the header asks the same of the caller.
         Ok(unsafe { arena.attach_with(domain, arguments::access(access)?) }?)
     };
     guard(|| create(attachment, "attachment", attach))
@@ -58,7 +58,7 @@ unsafe extern "C" fn pinhold_attachment_hold(
 ) -> Status {
     let hold = || {
         let (attachment, start) = (required(attachment, "attachment")?, required(start, "start")?);
-        // SAFETY: the header's rules. Even for no bytes, the address counts.
+        // SAFETY: the caller keeps the header's rules. The address counts even if `len` is 0.
         let wanted = unsafe { array(start.as_ptr(), len.max(1), "start") }?;
         Ok(attachment.hold(&wanted[..len])?)
     };

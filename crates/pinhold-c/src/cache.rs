@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use pinhold::TrackedRange;
 
-use crate::arguments::{Growing, Out, create, read_options, required, write_stats};
+use crate::arguments::{Growing, Out, create, or_unlimited, read_options, required, write_stats};
 use crate::carrier::{Carried, Carrier};
 use crate::domain::Domain;
 use crate::registrar::Any;
@@ -20,7 +20,7 @@ struct Options {
     max_bytes: usize,
 }
 
-// SAFETY: its fields are words that may be 0.
+// SAFETY: the struct's fields are words that may be 0.
 unsafe impl Growing for Options {}
 
 #[unsafe(no_mangle)]
@@ -30,13 +30,11 @@ unsafe extern "C" fn pinhold_cache_create(
     cache: Out<'_, Option<Box<Cache>>>,
 ) -> Status {
     let make = || {
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         let Options { max_regions, max_bytes, .. } = unsafe { read_options(options, "options") }?;
-        let [regions, bytes] =
-            [max_regions, max_bytes].map(|n| if n == 0 { usize::MAX } else { n });
         Ok(Cache::builder(required(domain, "domain")?)
-            .max_regions(regions)
-            .max_bytes(bytes)
+            .max_regions(or_unlimited(max_regions))
+            .max_bytes(or_unlimited(max_bytes))
             .build()?)
     };
     guard(|| create(cache, "cache", make))
@@ -47,7 +45,7 @@ extern "C" fn pinhold_cache_destroy(cache: Option<Box<Cache>>) {
     destroy(cache);
 }
 
-/// A length that wraps gives a range that the cache refuses.
+/// The range of these bytes. A length that wraps gives a range that the cache refuses.
 fn range(start: Option<NonNull<u8>>, len: usize) -> Outcome<Range<*const u8>> {
     let start = required(start, "start")?.as_ptr().cast_const();
     Ok(start..start.wrapping_add(len))
@@ -91,7 +89,7 @@ unsafe extern "C" fn pinhold_cache_get_stats(cache: Option<&Cache>, stats: *mut 
             now.regions() as u64,
             now.pinned_bytes() as u64,
         ];
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         unsafe { write_stats(stats, &fields) }
     })
 }
@@ -110,7 +108,7 @@ unsafe extern "C" fn pinhold_track(
     len: usize,
     range: Out<'_, Carrier<TrackedRange>>,
 ) -> Status {
-    // SAFETY: the header passes this contract on.
+    // SAFETY: the header asks the same of the caller.
     let track = || Ok(unsafe { TrackedRange::new(required(start, "start")?, len) }?);
     guard(|| Carrier::give(range, track))
 }

@@ -4,28 +4,28 @@ use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::ptr;
 
 use crate::arguments::{Out, required};
-use crate::ordering::{Shared, is_watched};
+use crate::ordering::{Handoff, is_watched};
 use crate::status::{Outcome, Status, guard, unwatched};
 
 /// A value that C can own.
 pub(crate) trait Carried: Sized {
     /// The argument's name in the header.
     const NAME: &str;
-    /// The fields that C may read, and change without harm. All zeroes are one.
+    /// The fields that C may read, and change without harm. They are valid when zeroed.
     type Public;
     /// The array of opaque words.
     type Room: Copy;
 
     fn public(&mut self) -> Self::Public;
 
-    /// What its last owner hands to its next.
+    /// What the value's last owner hands to its next, as ThreadSanitizer must see it.
     #[inline(always)]
-    fn shared(&self) -> Shared<'static> {
-        Shared::Nothing
+    fn handoff(&self) -> Handoff<'static> {
+        Handoff::Nothing
     }
 }
 
-/// The struct in the header. All zeroes is an empty one.
+/// The struct in the header. It is empty when zeroed.
 #[repr(C)]
 pub(crate) struct Carrier<T: Carried> {
     public: T::Public,
@@ -40,12 +40,12 @@ union Opaque<T: Carried> {
 
 #[repr(C)]
 struct State<T> {
-    /// 0 when it is empty. Programs have that compiled in, through `pinhold.hpp`.
+    /// 0 when the struct is empty. `pinhold.hpp` compiles that fact into programs.
     mark: usize,
     value: MaybeUninit<T>,
 }
 
-/// Unlikely in a struct that was never filled, and short enough for an instruction to hold.
+/// The mark of a full struct: unlikely in garbage, and short enough for an instruction to hold.
 const FULL: usize = 0x70_69_6e_68;
 
 impl<T: Carried> Carrier<T> {
@@ -55,7 +55,7 @@ impl<T: Carried> Carrier<T> {
         let out = required(out, T::NAME)?;
         match make() {
             Ok(value) => {
-                value.shared().acquire();
+                value.handoff().acquire();
                 Self::fill(out, value);
             }
             Err(status) => {
@@ -66,7 +66,7 @@ impl<T: Carried> Carrier<T> {
         Ok(())
     }
 
-    /// Writes only the words that are used.
+    /// Puts `value` in the struct, and writes only the words that it uses.
     #[inline(always)]
     pub(crate) fn fill(out: &mut MaybeUninit<Self>, mut value: T) {
         let place = out.as_mut_ptr();
@@ -81,13 +81,13 @@ impl<T: Carried> Carrier<T> {
 
     /// Takes the value out, and leaves the struct empty.
     pub(crate) fn take(&mut self) -> Outcome<T> {
-        self.take_if_full().inspect(|value| value.shared().release()).ok_or_else(|| empty(T::NAME))
+        self.take_if_full().inspect(|value| value.handoff().release()).ok_or_else(|| empty(T::NAME))
     }
 
     #[inline(always)]
     fn take_if_full(&mut self) -> Option<T> {
-        // SAFETY: the mark is a plain word, and says that `fill` has written the value. Clearing it
-        // keeps that from being read twice.
+        // SAFETY: the mark is a plain word, and says that `fill` has written the value. Clearing
+        // the mark keeps the value from being read twice.
         unsafe {
             let state = &mut *self.opaque.state;
             if state.mark != FULL {
@@ -99,14 +99,14 @@ impl<T: Carried> Carrier<T> {
         }
     }
 
-    /// Gives the value to `step`, which may refuse it. Then it stays the caller's.
+    /// Gives the value to `step`, which may refuse it. A refused value stays the caller's.
     pub(crate) fn hand_over<U>(
         &mut self,
         step: impl FnOnce(T) -> Result<U, pinhold::Rejected<T>>,
     ) -> Outcome<U> {
         step(self.take()?).map_err(|rejected| {
             let status = rejected.error().into();
-            // SAFETY: it is empty, and `fill` leaves it valid.
+            // SAFETY: the struct is empty, and `fill` leaves it valid.
             Self::fill(unsafe { &mut *ptr::from_mut(self).cast() }, rejected.into_inner());
             status
         })

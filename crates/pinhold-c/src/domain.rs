@@ -10,7 +10,7 @@ use crate::arguments::{
     self, Growing, Out, create, descriptor, read_options, required, write_stats,
 };
 use crate::carrier::{Carried, Carrier};
-use crate::ordering::Shared;
+use crate::ordering::Handoff;
 use crate::registrar::{Any, Callbacks, Description, PublicKey};
 use crate::status::{Outcome, Status, destroy, guard};
 
@@ -41,7 +41,7 @@ struct Options<'a> {
     share_budget_with: Option<&'a Domain>,
 }
 
-// SAFETY: its fields are words that may be 0.
+// SAFETY: the struct's fields are words that may be 0.
 unsafe impl Growing for Options<'_> {}
 
 /// # Safety
@@ -53,7 +53,7 @@ unsafe fn build(
     registrar: impl FnOnce() -> Outcome<Any>,
 ) -> Status {
     let make = || {
-        // SAFETY: the caller's word.
+        // SAFETY: the caller guarantees that `options` is as the header says.
         let options = unsafe { read_options(options, "options") }?;
         if options.budget != 0 && options.share_budget_with.is_some() {
             let message = "a domain cannot have a budget of its own and share one. Set only one.";
@@ -79,7 +79,7 @@ unsafe extern "C" fn pinhold_domain_verbs(
     options: *const Options<'_>,
     domain: Out<'_, Option<Box<Domain>>>,
 ) -> Status {
-    // SAFETY: the header's rules, by which `pd` outlives all that uses it.
+    // SAFETY: the caller keeps the header's rules, by which `pd` outlives all that uses it.
     unsafe {
         build(options, domain, || Ok(Any::Verbs(Verbs::from_pd(required(pd, "pd")?.as_ptr(), ())?)))
     }
@@ -94,7 +94,7 @@ unsafe extern "C" fn pinhold_domain_uring(
     domain: Out<'_, Option<Box<Domain>>>,
 ) -> Status {
     let ring = || Ok(Uring::new(descriptor(&ring_fd)?, slot_range(first_slot, slots))?);
-    // SAFETY: the header's rules.
+    // SAFETY: the caller keeps the header's rules.
     unsafe { build(options, domain, || ring().map(Any::Uring)) }
 }
 
@@ -107,11 +107,11 @@ unsafe extern "C" fn pinhold_domain_uring_weak(
     domain: Out<'_, Option<Box<Domain>>>,
 ) -> Status {
     let ring = || Ok(Uring::weak(descriptor(&ring_fd)?, slot_range(first_slot, slots))?);
-    // SAFETY: the header's rules.
+    // SAFETY: the caller keeps the header's rules.
     unsafe { build(options, domain, || ring().map(Any::Uring)) }
 }
 
-/// What does not fit becomes a slot that the registrar refuses.
+/// A number that does not fit in 16 bits becomes a slot that the registrar refuses.
 fn slot_range(first: u32, count: u32) -> Range<u16> {
     let slot = |number| u16::try_from(number).unwrap_or(u16::MAX);
     slot(first)..slot(first.saturating_add(count))
@@ -122,7 +122,7 @@ unsafe extern "C" fn pinhold_domain_mlock(
     options: *const Options<'_>,
     domain: Out<'_, Option<Box<Domain>>>,
 ) -> Status {
-    // SAFETY: the header's rules.
+    // SAFETY: the caller keeps the header's rules.
     unsafe { build(options, domain, || Ok(Any::Mlock(Mlock::new()))) }
 }
 
@@ -132,7 +132,7 @@ unsafe extern "C" fn pinhold_domain_callbacks(
     options: *const Options<'_>,
     domain: Out<'_, Option<Box<Domain>>>,
 ) -> Status {
-    // SAFETY: the header's rules.
+    // SAFETY: the caller keeps the header's rules.
     unsafe {
         build(options, domain, || {
             let description =
@@ -179,7 +179,7 @@ unsafe extern "C" fn pinhold_domain_register(
 ) -> Status {
     let register = || {
         let (domain, start) = (required(domain, "domain")?, required(start, "start")?);
-        // SAFETY: the header passes this contract on.
+        // SAFETY: the header asks the same of the caller.
         Ok(unsafe { domain.register_raw(start, len, arguments::access(access)?) }?)
     };
     guard(|| create(registration, "registration", register))
@@ -195,7 +195,7 @@ unsafe extern "C" fn pinhold_domain_adopt(
     let adopt = || {
         let (domain, key) = (required(domain, "domain")?, *required(key, "key")?);
         let start = required(NonNull::new(key.start), "key->start")?;
-        // SAFETY: the header passes this contract on.
+        // SAFETY: the header asks the same of the caller.
         Ok(unsafe { domain.adopt(start, key.len, arguments::access(access)?, key.into()) }?)
     };
     guard(|| create(registration, "registration", adopt))
@@ -203,7 +203,7 @@ unsafe extern "C" fn pinhold_domain_adopt(
 
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_registration_end(registration: Option<Box<Registration>>) -> Status {
-    guard(|| Shared::Calls.change(|| Ok(required(registration, "registration")?.deregister()?)))
+    guard(|| Handoff::Calls.change(|| Ok(required(registration, "registration")?.deregister()?)))
 }
 
 #[unsafe(no_mangle)]
@@ -224,7 +224,7 @@ unsafe extern "C" fn pinhold_domain_get_stats(
             now.deregistrations(),
             now.failures(),
         ];
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         unsafe { write_stats(stats, &fields) }
     })
 }

@@ -20,7 +20,7 @@ unsafe extern "C" fn pinhold_cache_get(
     access: u32,
     hold: Out<'_, Carrier<Hold>>,
 ) -> Status {
-    // SAFETY: the header passes the cache's contract on.
+    // SAFETY: the header asks the caller to keep the cache's contract.
     unsafe {
         match access {
             _ if is_watched() => get_in_full(cache, start, len, access, hold),
@@ -30,7 +30,7 @@ unsafe extern "C" fn pinhold_cache_get(
     }
 }
 
-/// A function of its own, so that each kind of hit runs straight through.
+/// This is a function of its own, so that each kind of hit runs straight through.
 #[inline(never)]
 unsafe extern "C" fn get_with_rights(
     cache: Option<&Cache>,
@@ -74,7 +74,7 @@ unsafe fn try_hit(
     }
 }
 
-/// `hold` has a bare `Hold` to drop first, for which no register is left.
+/// First drops the bare `Hold` in `hold`, which is passed there because no register is left.
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn drop_and_get(
@@ -84,7 +84,7 @@ unsafe extern "C" fn drop_and_get(
     access: u32,
     hold: &mut MaybeUninit<Carrier<Hold>>,
 ) -> Status {
-    // SAFETY: the caller's word, and the header's rules.
+    // SAFETY: `try_hit` has written a `Hold` there, and the caller keeps the header's rules.
     unsafe {
         destroy(hold.as_ptr().cast::<Hold>().read());
         get_in_full(Some(cache), start, len, access, Some(hold))
@@ -102,7 +102,7 @@ unsafe extern "C" fn get_in_full(
 ) -> Status {
     let get = || {
         let (cache, access) = (required(cache, "cache")?, arguments::access(access)?);
-        // SAFETY: the header passes this contract on. A miss refuses NULL, unless `len` is 0.
+        // SAFETY: the header asks the same of the caller. A miss refuses NULL, unless `len` is 0.
         Ok(unsafe { cache.get_raw(start, len, access) }?)
     };
     guard(|| Carrier::give(hold, get))

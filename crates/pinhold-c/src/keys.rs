@@ -6,7 +6,7 @@ use pinhold::{Arena, Block, View};
 
 use crate::arguments::{self, Out, array, required};
 use crate::carrier::Carrier;
-use crate::ordering::{Shared, in_program};
+use crate::ordering::{Handoff, in_program};
 use crate::status::{Outcome, Status, guard};
 
 fn no_value() -> Status {
@@ -29,10 +29,10 @@ unsafe extern "C" fn pinhold_arena_put(
 ) -> Status {
     guard(|| {
         let arena = required(arena, "arena")?;
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         let (key, value) =
             unsafe { (array(key, key_len, "key")?, array(value, value_len, "value")?) };
-        Shared::Key(key).change(|| match arguments::flags(flags.into(), "flags")? {
+        Handoff::Key(key).change(|| match arguments::flags(flags.into(), "flags")? {
             [false] => Ok(arena.put(key, value)?),
             [true] => stored(arena.put_if_absent(key, value)?),
         })
@@ -49,9 +49,9 @@ unsafe extern "C" fn pinhold_arena_publish(
 ) -> Status {
     guard(|| {
         let (arena, block) = (required(arena, "arena")?, required(block, "block")?);
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         let key = unsafe { array(key, key_len, "key") }?;
-        Shared::Key(key).change(|| match arguments::flags(flags.into(), "flags")? {
+        Handoff::Key(key).change(|| match arguments::flags(flags.into(), "flags")? {
             [false] => block.hand_over(|block| arena.publish(key, block)),
             [true] => stored(block.hand_over(|block| arena.publish_if_absent(key, block))?),
         })
@@ -66,10 +66,10 @@ unsafe extern "C" fn pinhold_arena_get(
     view: Out<'_, Carrier<View>>,
 ) -> Status {
     let get = || {
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         let key = unsafe { array(key, key_len, "key") }?;
         let found = required(arena, "arena")?.get(key)?;
-        Shared::Key(key).acquire();
+        Handoff::Key(key).acquire();
         found.ok_or_else(no_value)
     };
     guard(|| Carrier::give(view, get))
@@ -82,16 +82,16 @@ unsafe extern "C" fn pinhold_arena_remove_key(
     key_len: usize,
 ) -> Status {
     guard(|| {
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         let key = unsafe { array(key, key_len, "key") }?;
         let arena = required(arena, "arena")?;
-        Shared::Key(key).change(|| arena.remove_key(key))?.then_some(()).ok_or_else(no_value)
+        Handoff::Key(key).change(|| arena.remove_key(key))?.then_some(()).ok_or_else(no_value)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_arena_clear(arena: Option<&Arena>) -> Status {
-    guard(|| Shared::AllKeys.change(|| Ok(required(arena, "arena")?.clear()?)))
+    guard(|| Handoff::AllKeys.change(|| Ok(required(arena, "arena")?.clear()?)))
 }
 
 #[unsafe(no_mangle)]
@@ -104,13 +104,13 @@ unsafe extern "C" fn pinhold_arena_each_key(
         let visit = required(visit, "visit")?;
         for key in required(arena, "arena")?.keys() {
             let key = key?;
-            Shared::Key(&key).acquire();
-            // SAFETY: the header's rules.
+            Handoff::Key(&key).acquire();
+            // SAFETY: the caller keeps the header's rules.
             if in_program(|| unsafe { visit(context, key.as_ptr(), key.len()) }) != 0 {
                 break;
             }
         }
-        Shared::AllKeys.acquire();
+        Handoff::AllKeys.acquire();
         Ok(())
     })
 }

@@ -1,7 +1,8 @@
 //! Each thread's last error.
 //!
-//! It hangs on a POSIX key, because Rust's thread-locals end too early: before `atexit` handlers,
-//! the destructors of static objects and those of other keys, all of which may call the library.
+//! The error is kept under a POSIX key, because Rust's thread-locals end too early: before `atexit`
+//! handlers, the destructors of static objects and those of other keys, all of which may call the
+//! library.
 
 use std::ffi::{c_char, c_int};
 use std::fmt::Display;
@@ -11,16 +12,16 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 /// One block from `calloc`, so that the key's destructor is `free`, which outlives any `dlclose`.
 struct Last {
-    /// It ends in a NUL. A longer one, which only a very long path makes, is cut.
+    /// The message ends in a NUL. A longer message, which only a very long path makes, is cut.
     message: [u8; 2048],
     errno: c_int,
 }
 
 const NO_KEY: libc::pthread_key_t = !0;
-/// Not a `OnceLock`, which a forked child could find locked. Its orderings publish the new key.
+/// A forked child could find a `OnceLock` locked. Acquire and AcqRel publish the new key.
 static KEY: AtomicU32 = AtomicU32::new(NO_KEY);
 
-/// None if the process has used up its keys.
+/// The POSIX key, or `None` if the process has used up its keys.
 fn key() -> Option<libc::pthread_key_t> {
     let mut key = KEY.load(Acquire);
     // SAFETY: `key` is valid for writing, and no thread has a value for one that lost the race.
@@ -35,7 +36,7 @@ fn key() -> Option<libc::pthread_key_t> {
     Some(key)
 }
 
-/// This thread's, if it has failed before.
+/// This thread's record, if the thread has failed before.
 fn last() -> Option<*mut Last> {
     // SAFETY: the key is never deleted.
     let last = unsafe { libc::pthread_getspecific(key()?) };
@@ -45,7 +46,7 @@ fn last() -> Option<*mut Last> {
 pub(crate) fn record(message: &dyn Display, errno: c_int) {
     let first = || {
         let key = key()?;
-        // SAFETY: the key is never deleted, all zeroes are a `Last`, and a refused one is ours.
+        // SAFETY: the key is never deleted, a zeroed `Last` is valid, and a refused block is ours.
         unsafe {
             let new = libc::calloc(1, size_of::<Last>());
             if new.is_null() || libc::pthread_setspecific(key, new) != 0 {
@@ -56,22 +57,23 @@ pub(crate) fn record(message: &dyn Display, errno: c_int) {
         }
     };
     let Some(last) = last().or_else(first) else { return };
-    // SAFETY: only this thread reaches it, and writing a message calls no function of the header's.
+    // SAFETY: only this thread reaches the record, and formatting calls no function of the
+    // header's.
     let last = unsafe { &mut *last };
     let [room @ .., _] = &mut last.message;
-    // If it does not fit, the last byte ends it.
+    // If the message does not fit, the array's last byte, which stays 0, ends it.
     _ = write!(&mut room[..], "{message}\0");
     last.errno = errno;
 }
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn pinhold_last_error() -> *const c_char {
-    // SAFETY: only this thread reaches it, and `record` has filled it.
+    // SAFETY: only this thread reaches the record, and `record` has filled it.
     last().map_or(c"".as_ptr(), |last| unsafe { (*last).message.as_ptr().cast() })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_last_errno() -> c_int {
-    // SAFETY: only this thread reaches it.
+    // SAFETY: only this thread reaches the record.
     last().map_or(0, |last| unsafe { (*last).errno })
 }

@@ -1,8 +1,9 @@
 //! Telling ThreadSanitizer what the library's calls order, in a program that has it.
 //!
-//! It sees none of the library's own synchronisation. So it ignores all that happens inside a call,
-//! and hears of each hand-over apart: of a buffer, an arena's bytes, a key, and a registrar's
-//! regions. Other calls order nothing, so the program's own races are still found.
+//! The sanitizer sees none of the library's own synchronisation. So it is told to ignore all that
+//! happens inside a call, and is told of each handoff separately: of a buffer, an arena's bytes, a
+//! key, and a registrar's regions. Other calls order nothing, so the program's own races are still
+//! found.
 
 #[path = "../../pinhold/src/sys/sanitizer.rs"]
 mod sanitizer;
@@ -28,21 +29,21 @@ fn clock<const N: usize>(clocks: *const Clocks<N>, index: usize) -> *const u8 {
 
 /// Something that threads hand to each other through the library.
 #[derive(Clone, Copy)]
-pub(crate) enum Shared<'a> {
+pub(crate) enum Handoff<'a> {
     Nothing,
-    /// All that threads did before their calls. A region's end comes after that.
+    /// All that threads did before their calls. A region's end comes after all of it.
     Calls,
     /// All that registrars did, and what came before the making of objects. Every call's end comes
-    /// after that.
+    /// after all of it.
     Regions,
     Buffer(*const u8),
-    /// That many bytes at an offset in an arena.
+    /// An offset in an arena, and a length.
     Bytes(usize, usize),
     Key(&'a [u8]),
     AllKeys,
 }
 
-impl Shared<'_> {
+impl Handoff<'_> {
     #[cold]
     #[inline(never)]
     fn each_clock(self, mut visit: impl FnMut(*const u8)) {
@@ -64,7 +65,7 @@ impl Shared<'_> {
         }
     }
 
-    /// Call it before the step that lets other threads have it.
+    /// Call this before the step that lets other threads have the thing.
     #[inline(always)]
     pub(crate) fn release(self) {
         if is_watched() {
@@ -72,7 +73,7 @@ impl Shared<'_> {
         }
     }
 
-    /// Call it after the step that got it.
+    /// Call this after the step that got the thing.
     #[inline(always)]
     pub(crate) fn acquire(self) {
         if is_watched() {
@@ -80,7 +81,7 @@ impl Shared<'_> {
         }
     }
 
-    /// Runs a step that both reads and changes it.
+    /// Runs a step that both reads and changes the thing.
     #[inline(always)]
     pub(crate) fn change<T>(self, step: impl FnOnce() -> T) -> T {
         self.release();
@@ -95,11 +96,11 @@ impl Shared<'_> {
 pub(crate) fn in_library<T>(body: impl FnOnce() -> T) -> T {
     if is_watched() {
         begin_ignoring();
-        Shared::Calls.release();
+        Handoff::Calls.release();
     }
     let result = body();
     if is_watched() {
-        Shared::Regions.acquire();
+        Handoff::Regions.acquire();
         end_ignoring();
     }
     result
@@ -114,10 +115,10 @@ pub(crate) fn in_program<T>(function: impl FnOnce() -> T) -> T {
 }
 
 /// Runs a registrar's callback, which comes after `earlier` and after earlier callbacks.
-pub(crate) fn in_registrar<T>(earlier: Shared<'_>, callback: impl FnOnce() -> T) -> T {
+pub(crate) fn in_registrar<T>(earlier: Handoff<'_>, callback: impl FnOnce() -> T) -> T {
     earlier.acquire();
-    Shared::Regions.acquire();
+    Handoff::Regions.acquire();
     let result = in_program(callback);
-    Shared::Regions.release();
+    Handoff::Regions.release();
     result
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use pinhold::{ClassStats, HugePages};
 
 use crate::arguments::{
-    Growing, Out, access, array, create, flags, read_options, required, write_stats,
+    Growing, Out, access, array, create, flags, or_unlimited, read_options, required, write_stats,
 };
 use crate::carrier::{Carried, Carrier};
 use crate::domain::Domain;
-use crate::ordering::{Shared, is_watched};
+use crate::ordering::{Handoff, is_watched};
 use crate::registrar::{Any, PublicKey};
 use crate::status::{Outcome, Status, destroy, guard};
 
@@ -35,8 +35,8 @@ impl Carried for Buffer {
     }
 
     #[inline(always)]
-    fn shared(&self) -> Shared<'static> {
-        Shared::Buffer(self.as_ptr())
+    fn handoff(&self) -> Handoff<'static> {
+        Handoff::Buffer(self.as_ptr())
     }
 }
 
@@ -58,7 +58,7 @@ struct Options {
     reserve: usize,
 }
 
-// SAFETY: its fields are numbers and pointers that fill whole words.
+// SAFETY: the struct's fields are numbers and pointers that fill whole words.
 unsafe impl Growing for Options {}
 
 /// # Safety
@@ -83,10 +83,9 @@ unsafe fn build(domain: &Domain, options: Options) -> Outcome<Pool> {
         builder.zeroed(zeroed).checked(checked).huge_pages(huge_pages).reserve(options.reserve);
     builder = if hpx { builder.hpx_layout() } else { builder };
     builder = if on_node { builder.node(options.node) } else { builder };
-    // SAFETY: the caller's word.
+    // SAFETY: the caller guarantees that `options` is as the header says.
     for class in unsafe { array(options.classes, options.class_count, "options->classes") }? {
-        builder =
-            builder.class(class.size, if class.count == 0 { usize::MAX } else { class.count });
+        builder = builder.class(class.size, or_unlimited(class.count));
         if class.preallocate != 0 {
             builder = builder.preallocate(class.size, class.preallocate);
         }
@@ -101,7 +100,7 @@ unsafe extern "C" fn pinhold_pool_create(
     options: *const Options,
     pool: Out<'_, Option<Box<Pool>>>,
 ) -> Status {
-    // SAFETY: the header's rules.
+    // SAFETY: the caller keeps the header's rules.
     let make = || unsafe { build(required(domain, "domain")?, read_options(options, "options")?) };
     guard(|| create(pool, "pool", make))
 }
@@ -167,7 +166,7 @@ extern "C" fn pinhold_pool_alloc(
     guard(|| {
         let data = required(data, "data")?.write(ptr::null_mut());
         *data = required(pool, "pool")?.alloc_raw(len)?.as_ptr();
-        Shared::Buffer(*data).acquire();
+        Handoff::Buffer(*data).acquire();
         Ok(())
     })
 }
@@ -175,9 +174,9 @@ extern "C" fn pinhold_pool_alloc(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pinhold_pool_free(pool: Option<&Pool>, data: Option<NonNull<u8>>) -> Status {
     guard(|| {
-        // SAFETY: the header passes this contract on.
+        // SAFETY: the header asks the same of the caller.
         let buffer = unsafe { required(pool, "pool")?.from_raw(required(data, "data")?) }?;
-        buffer.shared().release();
+        buffer.handoff().release();
         Ok(())
     })
 }
@@ -200,7 +199,7 @@ unsafe extern "C" fn pinhold_pool_get_stats(
 ) -> Status {
     guard(|| {
         let now = required(pool, "pool")?.stats();
-        // For all classes, that is the one of the oversize requests.
+        // For `PINHOLD_ALL_CLASSES`, this is the class that counts oversize requests.
         let class = now.class_for(len);
         let others = if len == usize::MAX { now.classes() } else { &[] };
         let sum = |field: fn(&ClassStats) -> u64| others.iter().chain([class]).map(field).sum();
@@ -217,7 +216,7 @@ unsafe extern "C" fn pinhold_pool_get_stats(
             sum(|class| class.temporary_used() as u64),
             sum(ClassStats::failures),
         ];
-        // SAFETY: the header's rules.
+        // SAFETY: the caller keeps the header's rules.
         unsafe { write_stats(stats, &fields) }
     })
 }

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use pinhold::registrar::{Limits, Mlock, MlockKey, Uring, UringKey, Verbs, VerbsKey};
 use pinhold::{Access, Registrar};
 
-use crate::arguments::{Growing, access_bits, flags, required, string};
-use crate::ordering::{Shared, in_registrar};
+use crate::arguments::{Growing, access_bits, flags, or_unlimited, required, string};
+use crate::ordering::{Handoff, in_registrar};
 use crate::status::Outcome;
 
 /// `pinhold_key`.
@@ -44,7 +44,7 @@ enum Own {
     Callers,
 }
 
-// SAFETY: its pointers are only handed to C, and the header says that this is on any thread.
+// SAFETY: a key's pointers are only handed to C, which the header allows on any thread.
 unsafe impl Send for Key {}
 // SAFETY: as above.
 unsafe impl Sync for Key {}
@@ -73,7 +73,7 @@ pub(crate) struct Description {
     flags: u64,
 }
 
-// SAFETY: its fields are words that may be 0.
+// SAFETY: the struct's fields are words that may be 0.
 unsafe impl Growing for Description {}
 
 pub(crate) struct Callbacks {
@@ -81,7 +81,7 @@ pub(crate) struct Callbacks {
     register: Register,
     deregister: Deregister,
     release: Option<Release>,
-    /// Whether the domain was built. Relaxed: the drop has it exclusively.
+    /// Whether the domain was built. Relaxed: only `drop` reads it, with exclusive access.
     in_use: AtomicBool,
     name: String,
     limits: Limits,
@@ -95,17 +95,16 @@ unsafe impl Sync for Callbacks {}
 impl Callbacks {
     /// # Safety
     ///
-    /// Its name and functions are as the header says.
+    /// The name and the functions in `given` are as the header says.
     pub(crate) unsafe fn new(given: Description) -> Outcome<Self> {
         let [one_thread, no_overlap, no_memlock] = flags(given.flags, "registrar->flags")?;
-        let stated = |limit| if limit == 0 { usize::MAX } else { limit };
         let mut limits = Limits::default()
-            .with_max_region_len(stated(given.max_region_len))
-            .with_max_regions(stated(given.max_regions));
+            .with_max_region_len(or_unlimited(given.max_region_len))
+            .with_max_regions(or_unlimited(given.max_regions));
         limits = if one_thread { limits.on_this_thread_only() } else { limits };
         limits = if no_overlap { limits.without_overlap() } else { limits };
         limits = if no_memlock { limits.without_memlock() } else { limits };
-        // SAFETY: the caller's word.
+        // SAFETY: the caller guarantees that the name is NULL or a C string.
         let name = unsafe { string(given.name) }.unwrap_or(c"the registrar").to_string_lossy();
         Ok(Self {
             context: given.context,
@@ -118,7 +117,7 @@ impl Callbacks {
         })
     }
 
-    /// From now on, `release` is owed.
+    /// Notes that the domain was built, so that `drop` calls `release`.
     pub(crate) fn mark_in_use(&self) {
         self.in_use.store(true, Relaxed);
     }
@@ -127,13 +126,13 @@ impl Callbacks {
 impl Drop for Callbacks {
     fn drop(&mut self) {
         if let Some(release) = self.release.filter(|_| *self.in_use.get_mut()) {
-            // SAFETY: it is the last call, as the header says.
-            in_registrar(Shared::Calls, || unsafe { release(self.context) });
+            // SAFETY: this is the last callback, as the header says.
+            in_registrar(Handoff::Calls, || unsafe { release(self.context) });
         }
     }
 }
 
-/// Takes a negative `errno` too, as liburing and the kernel give them.
+/// Accepts a negative `errno` too, as liburing and the kernel give them.
 fn as_result(status: c_int) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(status.saturating_abs())) }
 }
@@ -166,7 +165,7 @@ impl Registrar for Any {
                 Self::Mlock(mlock) => Own::Mlock(mlock.register(start, len, access)?),
                 Self::Callbacks(it) => {
                     let register = || (it.register)(it.context, access_bits(access), &mut public);
-                    as_result(in_registrar(Shared::Nothing, register))?;
+                    as_result(in_registrar(Handoff::Nothing, register))?;
                     // The function may have assigned a whole key.
                     (public.start, public.len) = (start.as_ptr(), len);
                     Own::Callers
@@ -183,7 +182,7 @@ impl Registrar for Any {
                 (Self::Verbs(verbs), Own::Verbs(key)) => verbs.deregister(start, len, key),
                 (Self::Uring(ring), Own::Uring(key)) => ring.deregister(start, len, key),
                 (Self::Mlock(mlock), Own::Mlock(key)) => mlock.deregister(start, len, key),
-                (Self::Callbacks(it), _) => as_result(in_registrar(Shared::Calls, || {
+                (Self::Callbacks(it), _) => as_result(in_registrar(Handoff::Calls, || {
                     (it.deregister)(it.context, &key.public)
                 })),
                 _ => unreachable!("a key comes back to the registrar that made it"),

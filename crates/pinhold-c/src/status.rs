@@ -31,7 +31,7 @@ pub(crate) enum Status {
     Internal = 16,
 }
 
-/// The message of a failure is already the thread's last error.
+/// A result whose failure has already left its message as the thread's last error.
 pub(crate) type Outcome<T = ()> = Result<T, Status>;
 
 impl Status {
@@ -86,7 +86,7 @@ pub(crate) fn guard(body: impl FnOnce() -> Outcome) -> Status {
     ordering::in_library(|| unwatched(body))
 }
 
-/// The same where ThreadSanitizer is known to be absent. It costs nothing unless there is a panic.
+/// As [`guard`], where ThreadSanitizer is known to be absent. It costs nothing without a panic.
 #[inline(always)]
 pub(crate) fn unwatched(body: impl FnOnce() -> Outcome) -> Status {
     match catch_unwind(AssertUnwindSafe(body)) {
@@ -119,7 +119,7 @@ mod tests {
     #[test]
     fn a_panic_becomes_a_status_with_its_message() {
         assert!(matches!(guard(|| panic!("on {}", "purpose")), Status::Internal));
-        // SAFETY: it is a string that stays until the next failure.
+        // SAFETY: the message is a C string that stays until the next failure.
         let message = unsafe { std::ffi::CStr::from_ptr(last_error::pinhold_last_error()) };
         assert_eq!(message, c"pinhold has a bug: on purpose. Please report it.");
     }

@@ -22,13 +22,13 @@ type Object<'py> = Bound<'py, PyAny>;
 
 #[pyclass(frozen, mapping, subclass, module = "pinhold._native")]
 pub struct Store {
-    /// None once it is closed.
+    /// The arena, or `None` once it is closed.
     arena: Mutex<Option<Arena>>,
-    /// Its name, if it has one.
+    /// The arena's name, if it has one.
     #[pyo3(get)]
     name: Option<String>,
     folder: Option<PathBuf>,
-    /// Its whole size, in bytes.
+    /// The arena's whole size, in bytes.
     #[pyo3(get)]
     size: usize,
     #[pyo3(get, name = "_id")]
@@ -104,7 +104,7 @@ impl Store {
         })
     }
 
-    /// Removes the arena with this name. Those who have it open go on using it.
+    /// Removes the arena with this name. Processes that have it open go on using it.
     #[staticmethod]
     #[pyo3(signature = (name, *, folder = None))]
     fn remove(py: Python<'_>, name: String, folder: Option<&Object<'_>>) -> PyResult<()> {
@@ -113,13 +113,13 @@ impl Store {
         py.detach(|| builder.remove()).or_raise()
     }
 
-    /// The folder of its file, if it has a name.
+    /// The folder of the arena's file, if the arena has a name.
     #[getter]
     fn folder<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
         self.folder.as_deref().map(|folder| foreign::new_path(py, folder)).transpose()
     }
 
-    /// Leaves the arena. Arrays and blocks that came from it stay right.
+    /// Leaves the arena. Arrays and blocks that came from it stay valid.
     fn close(&self, py: Python<'_>) {
         let arena = lock(&self.arena).take();
         py.detach(|| drop(arena));

@@ -18,7 +18,7 @@ use crate::memory::{View, lock};
 const NEWEST_ABI: c_uint = 0x0200_0000;
 /// Arrays with more axes are pickled.
 const MAX_AXES: usize = 8;
-/// Text and time types are without number, so the list of those seen needs an end.
+/// There are endlessly many text and time types, so the list of those seen needs a limit.
 const MAX_KNOWN_TYPES: usize = 64;
 
 type AbiVersion = unsafe extern "C" fn() -> c_uint;
@@ -100,7 +100,7 @@ impl NumPy {
     }
 }
 
-/// Whether it has the form of `<f4` or `<m8[25ms]`. NumPy also reads names of types that hold
+/// Whether `name` has the form of `<f4` or `<m8[25ms]`. NumPy also reads names of types that hold
 /// pointers, and divides by zero on `<M8[s/0]`.
 fn is_plain_name(name: &[u8]) -> bool {
     let [b'<' | b'>' | b'|', kind, rest @ ..] = name else { return false };
@@ -123,7 +123,7 @@ struct Layout {
 }
 
 impl Layout {
-    /// None unless the items fill exactly `len` bytes.
+    /// Gives `None` unless the items fill exactly `len` bytes.
     fn new(order: &[u8], extents: &[u8], item_size: isize, len: usize) -> Option<Self> {
         let mut layout = Self { axes: order.len(), ..Self::default() };
         let (extents, mut stride) = (extents.as_chunks().0, item_size);

@@ -1,7 +1,7 @@
 //! Writable blocks, which are never given up while Python code can still reach their bytes.
 //!
-//! Being released does not show that a buffer is out of use. `torch.frombuffer` releases it at
-//! once and keeps the object that it names, so each buffer names a [`Loan`] of its own.
+//! A buffer may still be in use after its release. `torch.frombuffer` releases its buffer at once
+//! and keeps the object that the buffer names, so each buffer names a [`Loan`] of its own.
 //! `numpy.ndarray(buffer=block)` keeps only the block, so there the bytes stay until the block's
 //! object dies, and a copy is exported.
 
@@ -17,7 +17,8 @@ use pyo3::prelude::*;
 use crate::error::OrRaise;
 use crate::memory::{lend, lock};
 
-/// What `numpy.ndarray` asks a buffer for. Those who keep theirs ask for less, or for a format.
+/// What `numpy.ndarray` asks a buffer for. Callers that keep their buffer ask for less, or for a
+/// format.
 const UNKEPT_REQUEST: c_int = ffi::PyBUF_ANY_CONTIGUOUS | ffi::PyBUF_WRITABLE;
 
 /// Writable bytes in an arena, with the buffer protocol. They are freed with this object.
@@ -30,10 +31,10 @@ pub struct Block {
 
 #[derive(Default)]
 struct State {
-    /// None once it is exported or freed.
+    /// The block and its arena, or `None` once the block is exported or freed.
     owned: Option<(pinhold::Block, Arena)>,
     loans: usize,
-    /// Whether an array may point into it without a loan.
+    /// Whether an array may point into the block without a loan.
     has_escaped: bool,
     /// An escaped block after its export or its `free`.
     retired: Option<pinhold::Block>,
@@ -136,7 +137,7 @@ impl Block {
         unsafe { lend(&loan, bytes, false, request, flags) }
     }
 
-    /// Only if this exists does `numpy.frombuffer` keep its buffer.
+    /// `numpy.frombuffer` keeps its buffer only if this method exists.
     unsafe fn __releasebuffer__(&self, _request: *mut ffi::Py_buffer) {}
 }
 
@@ -153,7 +154,7 @@ impl Loan {
         request: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
-        // SAFETY: it is the same request.
+        // SAFETY: the request is passed on unchanged.
         unsafe { Block::__getbuffer__(self.0.bind(py).clone(), request, flags) }
     }
 }

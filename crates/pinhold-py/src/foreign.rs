@@ -32,7 +32,7 @@ impl Drop for Park {
 
 /// Runs `call` on `function`, and never returns if that unwinds.
 fn parking<F: Copy, T>(function: F, call: impl FnOnce(F) -> T) -> T {
-    // SAFETY: it reads a local. Being volatile, it keeps the optimiser from finding PyO3's
+    // SAFETY: the read is of a local. Being volatile, it keeps the optimiser from finding PyO3's
     // declaration of the function, which says that it never unwinds.
     let function = unsafe { (&raw const function).read_volatile() };
     let guard = Park;
@@ -45,7 +45,8 @@ fn parking<F: Copy, T>(function: F, call: impl FnOnce(F) -> T) -> T {
 ///
 /// `function` takes any object, and needs only the GIL.
 unsafe fn convert<T>(function: Unary<T>, value: &Object<'_>) -> T {
-    // SAFETY: the two kinds of function are called alike. The rest is the caller's word.
+    // SAFETY: the two kinds of function are called alike. The caller guarantees that the function
+    // takes any object.
     unsafe {
         parking(transmute::<Unary<T>, UnwindingUnary<T>>(function), |call| call(value.as_ptr()))
     }
@@ -57,8 +58,8 @@ pub fn call<'py>(
     arguments: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
 ) -> PyResult<Object<'py>> {
     let arguments = arguments.into_pyobject(callable.py())?;
-    // SAFETY: the two kinds of function are called alike. This one takes any object and a tuple,
-    // and returns a new reference, or null with an exception.
+    // SAFETY: the two kinds of function are called alike. This function takes any object and a
+    // tuple, and returns a new reference, or null with an exception.
     unsafe {
         let function = transmute::<Binary, UnwindingBinary>(ffi::PyObject_CallObject);
         let result = parking(function, |call| call(callable.as_ptr(), arguments.as_ptr()));
@@ -66,26 +67,26 @@ pub fn call<'py>(
     }
 }
 
-/// Whether its type has `__index__`.
+/// Whether the value's type has `__index__`.
 pub fn has_index(value: &Object<'_>) -> bool {
-    // SAFETY: it only looks at the type of a live object.
+    // SAFETY: the call only looks at the type of a live object.
     unsafe { ffi::PyIndex_Check(value.as_ptr()) != 0 }
 }
 
 /// `operator.index(value)`, which is a plain `int`.
 pub fn index<'py>(value: &Object<'py>) -> PyResult<Object<'py>> {
-    // SAFETY: it takes any object, and returns a new reference, or null with an exception.
+    // SAFETY: the call takes any object, and returns a new reference, or null with an exception.
     unsafe { Bound::from_owned_ptr_or_err(value.py(), convert(ffi::PyNumber_Index, value)) }
 }
 
 pub fn float(value: &Object<'_>) -> PyResult<f64> {
-    // SAFETY: it takes any object.
+    // SAFETY: the call takes any object.
     let number = unsafe { convert(ffi::PyFloat_AsDouble, value) };
     PyErr::take(value.py()).map_or(Ok(number), Err)
 }
 
 pub fn path(value: &Object<'_>) -> PyResult<PathBuf> {
-    // SAFETY: it takes any object, and returns a new reference, or null with an exception.
+    // SAFETY: the call takes any object, and returns a new reference, or null with an exception.
     unsafe { Bound::from_owned_ptr_or_err(value.py(), convert(ffi::PyOS_FSPath, value)) }?.extract()
 }
 

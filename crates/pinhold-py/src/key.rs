@@ -1,6 +1,6 @@
 //! Python's keys as an arena's. The encoding is stored, and docs/python.md describes it.
 //!
-//! It is one to one: every key in an arena, whoever wrote it, is exactly one Python key.
+//! The encoding is one to one: every key in an arena, whoever wrote it, is exactly one Python key.
 
 use std::borrow::Cow;
 
@@ -12,7 +12,7 @@ use crate::foreign;
 
 const STR: &[u8] = b"py1.str:";
 const INT: &[u8] = b"py1.int:";
-/// Goes before bytes that would otherwise be read as another key.
+/// This tag goes before bytes that would otherwise be read as another key.
 const BYTES: &[u8] = b"py1.bytes:";
 
 /// File names that are not UTF-8 come as strings with lone surrogates.

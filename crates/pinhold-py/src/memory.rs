@@ -62,14 +62,14 @@ pub unsafe fn lend(
     flags: c_int,
 ) -> PyResult<()> {
     let (start, len) = (bytes.cast_mut().cast(), bytes.len() as isize);
-    // SAFETY: the caller's word.
+    // SAFETY: the caller guarantees the request, and that `owner` keeps the bytes in place.
     let status = unsafe {
         ffi::PyBuffer_FillInfo(request, owner.as_ptr(), start, len, is_read_only.into(), flags)
     };
     if status == 0 { Ok(()) } else { Err(PyErr::fetch(owner.py())) }
 }
 
-/// Read-only bytes in an arena. It cannot be closed, so whatever refers to it stays right.
+/// Read-only bytes in an arena. A view cannot be closed, so whatever refers to it stays valid.
 #[pyclass(frozen, module = "pinhold._native")]
 pub struct View(pub pinhold::View);
 

@@ -86,7 +86,7 @@ impl Draft {
         }
     }
 
-    /// Says whether it did store the value. It copies and may wait, so call it without the GIL.
+    /// Stores the value, and says whether it did. This copies and may wait, so release the GIL.
     pub fn store(&self, arena: &Arena, key: &[u8], replace: bool) -> pinhold::Result<bool> {
         if !replace && arena.contains(key)? {
             return Ok(false);
@@ -126,7 +126,7 @@ struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    /// None for plain bytes. A frame's parts are checked to end where the value does.
+    /// Gives `None` for plain bytes. A frame's parts are checked to end where the value does.
     fn read(value: &'a [u8]) -> PyResult<Option<Self>> {
         let Some(rest) = value.strip_prefix(MAGIC) else { return Ok(None) };
         let (&[v0, v1, k0, k1, count @ ..], rest) =
@@ -164,7 +164,7 @@ fn damaged() -> PyErr {
     )
 }
 
-/// The value in a view. `copy` is that of `Arena.get`.
+/// The value in a view. `copy` means the same as in `Arena.get`.
 pub fn decode<'py>(view: &Bound<'py, View>, copy: Option<bool>) -> PyResult<Bound<'py, PyAny>> {
     let (py, value) = (view.py(), &*view.get().0);
     let Some(frame) = Frame::read(value)? else { return bytes(py, value) };

@@ -17,8 +17,8 @@ ABSENT = object()
 class Arena(Store, MutableMapping[Key, Any]):
     """Memory that processes share, as a mapping with str, bytes or int keys.
 
-    `Arena(name, size=...)` opens or creates one, and `Arena(name)` only opens. One without a name
-    is shared with child processes, and vanishes with the last of them.
+    `Arena(name, size=...)` opens or creates an arena, and `Arena(name)` only opens. An arena
+    without a name is shared with child processes, and vanishes with the last of them.
 
     Values are unpickled, so share an arena only with processes that you trust.
 
@@ -28,14 +28,14 @@ class Arena(Store, MutableMapping[Key, Any]):
     Args:
         size: Bytes, or text such as "8GiB". All of it is reserved at once.
         when_full: "refuse" raises MemoryError. "evict" drops what was used least recently.
-        temporary: Whether the name goes with the last process that has it open.
-        folder: Where its file is. The default is PINHOLD_DIR, or else /dev/shm.
-        mode: The permissions of its file.
+        temporary: Whether the name is removed when the last process closes the arena.
+        folder: Where the arena's file is. The default is PINHOLD_DIR, or else /dev/shm.
+        mode: The permissions of the arena's file.
         owner: The uid of another user whose arena may be opened.
         claim_timeout: For how many seconds an exported block waits to be claimed.
         lock_timeout: For how many seconds to wait for a lock that a stopped process holds.
-        max_clients: How many processes may have it open at once.
-        max_views: How many values they may be reading at once.
+        max_clients: How many processes may have the arena open at once.
+        max_views: How many values those processes may be reading at once.
     """
 
     __module__ = "pinhold"
@@ -152,7 +152,7 @@ def _reopen(name: str, folder: Path, owner: int, identity: int, lock_timeout: fl
 
 
 def _present_items(arena: Arena) -> Iterator[tuple[Key, Any]]:
-    """Passes over keys that another process removes meanwhile."""
+    """Yields the items, and skips keys that another process removes meanwhile."""
     for key in arena:
         if (value := arena.get(key, ABSENT)) is not ABSENT:
             yield key, value

@@ -21,9 +21,9 @@ from ._watch import Fault, Load, Watch
 
 NAMED_PREFIX = b"py1.dataset:"
 MAX_NAME_LEN = 200
-# After its job's prefix, the key that tells every worker to stop using the cache.
+# This key, after a job's prefix, tells every worker of the job to stop using the cache.
 STOP = b"stop"
-# A full arena searches itself before it refuses, so it is left alone this many times as long.
+# A full arena searches itself before it refuses. The next store waits this many times as long.
 BACK_OFF = 20
 
 
@@ -39,11 +39,11 @@ class CachedDataset:
     Args:
         name: The dataset's identity. Jobs that give one name share samples, and those stay in the
             arena, so change the name whenever the data or its decoding changes. Without a name,
-            samples are shared only with this object's workers, and are removed after the last.
+            samples are shared only with this object's workers, and are removed when all have ended.
         transform: Runs on every sample after the cache. Random augmentation belongs here.
         copy: True gives private, writable samples. None gives shared, read-only arrays. False
             also shares tensors, and writing to such a tensor kills the process.
-        check: Whether to load a few samples twice. If they differ, it warns and stops caching.
+        check: Whether to load a few samples twice. A difference warns, and stops the caching.
     """
 
     __module__ = "pinhold"
@@ -171,12 +171,12 @@ class CachedDataset:
         return sample
 
     def _load(self, load: Load) -> tuple[Any, bool]:
-        """Also says whether that moved a stream of random numbers."""
+        """Loads, and says whether that moved a stream of random numbers."""
         local = self._here()
         return local.watch.observe(load) if local.watch else (load(), False)
 
     def _admit(self, key: bytes | None, loaded: Any, load: Load, drew: bool) -> Any:
-        """Caches a sample if it may, and returns it just as a later hit will."""
+        """Caches a sample if that is allowed, and returns it just as a later hit will."""
         local, writer = self._here(), Writer()
         try:
             parts = writer.parts_of(loaded)
@@ -209,7 +209,7 @@ class CachedDataset:
         local = self._here()
         local.is_stopped, local.watch = True, None
         self._stop_workers()
-        # Stale samples may be right for the job that stored them. Random ones are for none.
+        # Stale samples may be right for the job that stored them. Random ones are right for no job.
         if fault in (Fault.VARIES, Fault.DRAWS) and self._named:
             with suppress(MemoryError, TimeoutError):
                 self._arena._remove_prefixed(self._named)

@@ -1,7 +1,7 @@
 """A job: one `CachedDataset`, with the copies of it that worker processes have.
 
-Each of them has a view of one frozen block. The arena frees that with its last view, however the
-processes end, and so anyone can tell that a job is over and remove the keys that it left.
+Each copy has a view of one frozen block. The arena frees the block with its last view, however the
+processes end. So any process can tell that a job is over, and remove the keys that it left.
 """
 
 import atexit  # noqa: F401  # `weakref.finalize` would import it later, perhaps amid a fork.
@@ -14,7 +14,7 @@ from ._arena import Arena
 from ._native import View
 
 PREFIX = b"py1.job:"
-# In hexadecimal digits: the block's handle, then a random number.
+# A token's lengths, in hexadecimal digits: the block's handle, then a random number.
 HANDLE_LEN = 32
 TOKEN_LEN = HANDLE_LEN + 16
 
@@ -25,7 +25,7 @@ class Job:
     def __init__(self, arena: Arena, token: bytes | None = None) -> None:
         self.arena = arena
         self.token: bytes | None = None
-        # The start of the keys that go with the job. It has none if the arena had no room for it.
+        # The start of the job's keys, or None if the arena had no room for the job's block.
         self.prefix: bytes | None = None
         with suppress(MemoryError, TimeoutError):
             arena._reclaim()

@@ -14,7 +14,7 @@ _ATOMS = (type(None), bool, int, str, bytes, bytearray, type, FunctionType, Buil
 
 def same(first: object, second: object) -> bool:
     pending = [(first, second)]
-    # The values are kept so that their ids stay theirs.
+    # The values are kept alive, so that no other object gets their ids.
     seen: dict[tuple[int, int], object] = {}
     while pending:
         a, b = pair = pending.pop()
@@ -52,7 +52,7 @@ def _split(value: Any) -> tuple[object, list[Any]]:
             return None, [torch.empty(0, dtype=torch.uint8).set_(value.cpu().untyped())]
     try:
         recipe = value.__reduce_ex__(4)
-    except TypeError:  # It is pickled through `copyreg`, as compiled patterns are.
+    except TypeError:  # The value is pickled through `copyreg`, as compiled patterns are.
         return value, []
     if isinstance(recipe, str):
         return recipe, []

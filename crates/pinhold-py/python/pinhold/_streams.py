@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# NumPy would import it at first use, which hangs a child that another thread forks meanwhile.
+# NumPy would import this at first use, which hangs a child that another thread forks meanwhile.
 import numpy.random
 
 # Bounds on the search for generators, since a dataset may hold millions of objects.
@@ -36,7 +36,7 @@ class Streams:
         self.streams += filter(None, map(_stream, reachable))
 
     def state(self) -> list[Any]:
-        """It can be compared with `==`."""
+        """The state of every stream, in a form that `==` can compare."""
         return [stream.save() for stream in self.streams]
 
     @contextmanager
@@ -72,7 +72,7 @@ def _stream(value: Any) -> Stream | None:
 
 
 def _reachable(roots: list[object]) -> list[object]:
-    """Nearest first."""
+    """The objects that can be reached from `roots`, nearest first."""
     found, seen = list(roots), set(map(id, roots))
     for value in found:
         for member in islice(_members(value), MAX_MEMBERS):
@@ -93,7 +93,7 @@ def _members(value: Any) -> Iterable[object]:
     elif kind is FunctionType:
         yield from map(value.__globals__.get, value.__code__.co_names)
         for cell in value.__closure__ or ():
-            with suppress(ValueError):  # It is empty.
+            with suppress(ValueError):  # The cell is empty.
                 yield cell.cell_contents
     elif kind is MethodType:
         yield from (value.__self__, value.__func__)
@@ -105,7 +105,7 @@ def _members(value: Any) -> Iterable[object]:
 
 
 def attributes(value: object) -> list[object]:
-    """The values of its attributes, found without running any of its code."""
+    """The values of an object's attributes, found without running any of its code."""
     try:
         return list(object.__getattribute__(value, "__dict__").values())
     except AttributeError:

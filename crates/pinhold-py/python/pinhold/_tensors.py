@@ -9,7 +9,7 @@ Shape = tuple[int, ...]
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Whether it is just items in main memory. Any other is left to torch's own pickling."""
+    """Whether a tensor is just items in main memory. Others are left to torch's own pickling."""
     import torch
 
     return bool(
@@ -21,7 +21,7 @@ def is_ordinary(tensor: Any) -> bool:
 
 
 def take_apart(tensor: Any) -> tuple[memoryview, str, Shape, Shape]:
-    """Its bytes, dtype, shape and strides. A slice does not bring its whole storage along."""
+    """A tensor's bytes, dtype, shape and strides. A slice leaves the rest of its storage out."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if _span(tensor) > 2 * tensor.numel():
         tensor = tensor.clone()
@@ -47,13 +47,13 @@ def over(data: memoryview, dtype: str, shape: Shape, strides: Shape) -> Any:
 
 
 def _span(tensor: Any) -> int:
-    """How many items lie from its first to its last."""
+    """How many items lie from a tensor's first to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((extent - 1) * stride for extent, stride in steps) if tensor.numel() else 0
 
 
 def _bytes(tensor: Any) -> NDArray[np.uint8]:
-    """Its memory. `Tensor.numpy` would do, but makes the tensor's storage unresizable for good."""
+    """A tensor's memory. `Tensor.numpy` would do, but makes the storage unresizable for good."""
     return np.asarray(_Memory(tensor)) if tensor.numel() else np.empty(0, np.uint8)
 
 

@@ -15,11 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _tensors
+from ._tensors import Shape
 
-# As many as the native reader takes.
+# The native reader takes arrays with at most this many axes.
 MAX_AXES = 8
-
-Shape = tuple[int, ...]
 
 
 def encode(value: object) -> tuple[bool, list[memoryview]]:
@@ -81,7 +80,7 @@ class Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return self.reduce_array(value)
-        # Neither package is imported for this: without it there can be no such value.
+        # Neither package is imported here: a value of its types means that it is loaded.
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             self.needs_gradients |= value.requires_grad
             return self.reduce_tensor(value)
@@ -128,7 +127,10 @@ def pickles_like(kind: type, base: type) -> bool:
 
 
 class Unpickler(pickle.Unpickler):
-    """It remembers the methods that it finds. Were they its own, that cycle would hold views."""
+    """Finds the methods that a pickle names on a separate `Reader`.
+
+    An unpickler remembers the methods that it finds. Its own would make a cycle that holds views.
+    """
 
     reader: "Reader"
 
@@ -139,7 +141,7 @@ class Unpickler(pickle.Unpickler):
 
 
 class Reader:
-    """Rebuilds what `Writer` took apart. `copy` is that of `Arena.get`."""
+    """Rebuilds what `Writer` took apart. `copy` means the same as in `Arena.get`."""
 
     def __init__(self, parts: Sequence[memoryview], copy: bool | None) -> None:
         self.parts = parts

@@ -9,9 +9,9 @@ from ._same import same
 from ._streams import Streams, attributes
 from ._values import Writer, unpickle
 
-# So many samples in a row must draw random numbers before the dataset is given up for that alone.
+# Caching stops once this many samples in a row draw random numbers, even if none of them varies.
 MAX_DRAWING = 16
-# After so many samples that set the seed, the dataset is believed to do that for all.
+# After this many samples that set the seed, the dataset is believed to set it for every sample.
 MAX_SEEDINGS = 3
 
 Load = Callable[[], Any]
@@ -47,7 +47,7 @@ class Watch:
         self.attributes = attributes(dataset) if trusts_hits else None
 
     def doubts_hits(self) -> bool:
-        """It does until one has been checked, and again once an attribute was assigned to."""
+        """Hits are doubted until one is checked, and again once an attribute is assigned to."""
         before, now = self.attributes, attributes(self.dataset)
         return before is None or len(before) != len(now) or any(map(operator.is_not, before, now))
 
