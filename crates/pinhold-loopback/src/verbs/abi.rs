@@ -2,6 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
+#[cfg(test)]
+use crate::testkit::assert_c_values;
+
 /// Defines structs and constants, and a test that compares each with the real header. A field's
 /// name is the header's; one in brackets only fills space.
 macro_rules! from_header {
@@ -36,7 +39,7 @@ macro_rules! from_header {
                 )*
             )*
             let values: Vec<_> = values.iter().map(|(text, value)| (&**text, *value)).collect();
-            crate::testkit::assert_c_values("infiniband/verbs.h", &values);
+            assert_c_values("infiniband/verbs.h", &values);
         }
     };
 }

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::Mutex;
 
 use super::failure::zero_limit_as_no_room;
-use super::{Access, Limits, Registrar};
+use super::{access::Access, interface::Registrar, limits::Limits};
 use crate::memory::remaps;
 use crate::runtime::fork::{Generation, PerProcess};
 use crate::sys::sync::lock;

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::setback::{Setback, attempt};
 use crate::Result;
-use crate::registrar::{Access, Limits, Registrar};
+use crate::registrar::{access::Access, interface::Registrar, limits::Limits};
 
 /// Registers every region with two registrars, such as a NIC and a ring, or with neither.
 ///

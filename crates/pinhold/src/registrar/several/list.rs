@@ -4,7 +4,7 @@ use std::io;
 use std::ptr::NonNull;
 
 use super::setback::{Setback, attempt};
-use crate::registrar::{Access, Limits, Registrar};
+use crate::registrar::{access::Access, interface::Registrar, limits::Limits};
 use crate::{Error, Result};
 
 /// Registers every region with each registrar of a list, such as a machine's NICs, or with none.

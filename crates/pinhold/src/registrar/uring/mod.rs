@@ -15,7 +15,7 @@ use std::sync::Mutex;
 use std::{fmt, io, mem};
 
 use super::failure::{explain, left_registered, refuse_if_forked};
-use super::{Access, Limits, Registrar};
+use super::{access::Access, interface::Registrar, limits::Limits};
 use crate::runtime::callback::say;
 use crate::runtime::fork::Generation;
 use crate::sys::sync::lock;

@@ -3,7 +3,8 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem;
 
-use crate::{Access, Error, ErrorKind, Result};
+use crate::registrar::access::Access;
+use crate::{Error, ErrorKind, Result};
 
 pub(super) const ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
 

@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fmt, io, mem};
 
 use super::failure::refuse_if_forked;
-use super::{Access, Limits, Registrar};
+use super::{access::Access, interface::Registrar, limits::Limits};
 use crate::runtime::callback::say;
 use crate::runtime::fork::Generation;
 use crate::sys::version;

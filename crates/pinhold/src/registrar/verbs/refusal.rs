@@ -3,7 +3,7 @@
 use std::io;
 use std::ptr::NonNull;
 
-use crate::Access;
+use crate::registrar::access::Access;
 use crate::registrar::failure::{explain, explain_as, zero_limit_as_no_room};
 use crate::sys::{map, page_span, vma};
 
