@@ -11,8 +11,8 @@ mod verbs;
 
 pub use access::Access;
 pub(crate) use failure::{LeftRegistered, in_own_words};
-pub use interface::Registrar;
-pub(crate) use interface::Typed;
+// With a glob, `api/rust.txt` names the trait by this module and not by the crate's root.
+pub use interface::*;
 pub use limits::Limits;
 pub use mlock::{Mlock, MlockKey};
 pub use several::{Both, Several};
