@@ -1,11 +1,11 @@
-//! The `malloc` family. A small block costs a comparison on its way out, and a look at the table on
-//! its way back. The rest is out of line, so that both end in a jump.
+//! The `malloc` family. A small block costs a comparison to allocate, and a look at the table to
+//! free. The rest is out of line, so that both calls end in a jump.
 
 use std::ffi::c_int;
 use std::ptr;
 
 use crate::next::{self, Address};
-use crate::ranges::SHORTEST;
+use crate::seal::SHORTEST;
 use crate::tracking::HEAP;
 
 /// Defines a function that returns a new block of `$len` bytes.
@@ -71,8 +71,9 @@ unsafe extern "C" fn realloc(block: Address, len: usize) -> Address {
     tracked(unsafe { next::realloc(block, len) }, len)
 }
 
-// An allocator behind us may have the rest, and would release blocks unseen. One in front may lack
-// them, and then the blocks are its own. So they stand on whichever `free` and `realloc` come first.
+// The functions below call whichever `free` and `realloc` come first. If they were passed on, an
+// allocator behind the hooks would release blocks unseen. And if an allocator in front of the hooks
+// lacks them, the blocks are that allocator's.
 
 macro_rules! frees {
     ($name:ident($($unused:ident),*)) => {

@@ -11,6 +11,8 @@
 #[path = "../../pinhold/src/witness/ranges.rs"]
 #[allow(dead_code)] // Our tables are statics.
 mod ranges;
+#[path = "../../pinhold/src/witness/seal.rs"]
+mod seal;
 
 #[path = "../../pinhold/src/witness/hooks/interface.rs"]
 #[allow(dead_code)] // The other side looks the name up.
@@ -30,7 +32,7 @@ mod order;
 use std::ffi::c_char;
 use std::ptr;
 
-use interface::{Connect, Listener, Sealed, Sealer};
+use interface::{Connect, Listener, RawSeal, Sealer};
 
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_hooks_connect_v1(
@@ -50,9 +52,9 @@ extern "C" fn pinhold_hooks_connect_v1(
 
 const _: Connect = pinhold_hooks_connect_v1;
 
-extern "C" fn seal(start: usize, end: usize) -> Sealed {
+extern "C" fn seal(start: usize, end: usize) -> RawSeal {
     match tracking::seal(&(start..end)) {
-        Some((range, seal)) => Sealed {
+        Some((range, seal)) => RawSeal {
             word: seal.word.as_ptr(),
             value: seal.value,
             start: range.start,
@@ -60,7 +62,7 @@ extern "C" fn seal(start: usize, end: usize) -> Sealed {
         },
         None => {
             let reason = tracking::why_given_up().map_or(0, |it| it.as_ptr().expose_provenance());
-            Sealed { word: ptr::null(), value: reason as u64, start: 0, end: 0 }
+            RawSeal { word: ptr::null(), value: reason as u64, start: 0, end: 0 }
         }
     }
 }

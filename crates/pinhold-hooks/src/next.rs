@@ -9,8 +9,8 @@ use libc::off_t;
 
 pub(crate) type Address = *mut c_void;
 
-/// Defines a function for each that calls it. The value after `else` is the answer while `dlsym`
-/// is still looking: older ones call `calloc`, and do without if it fails.
+/// Defines a wrapper that calls each function. The value after `else` is the answer while `dlsym`
+/// is still looking: older versions of `dlsym` call `calloc`, and do without if it fails.
 macro_rules! next {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty, else $failed:expr;)*) => {
         pub(crate) const NAMES: &[&CStr] = &[$(c_name(concat!(stringify!($name), "\0"))),*];
@@ -119,8 +119,8 @@ pub(crate) unsafe fn look_up(handle: Address, name: &CStr) -> Address {
     std::hint::black_box(found)
 }
 
-/// Where the C library was loaded before us it is not next, and only one who asks for our functions
-/// by name can call them.
+/// The function of that name behind ours. If the C library was loaded before the hooks, it is not
+/// next in the search, and ours are called only by code that looked them up in the hooks.
 pub(crate) fn behind_us(name: &CStr) -> Address {
     // SAFETY: every process has both handles.
     unsafe {

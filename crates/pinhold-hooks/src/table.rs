@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::listeners;
-use crate::ranges::{
-    ADDRESS_LIMIT, Entry, GENERATION, LEAF_SPAN, LONGEST, OnDemand, RELIED_ON, Ranges, SHORTEST,
-    STRETCH, Seal, TRACKED,
-};
+use crate::ranges::{ADDRESS_LIMIT, LEAF_SPAN, LONGEST, OnDemand, RangeTable, STRETCH};
+use crate::seal::{RangeEntry, SHORTEST, Seal};
 
 /// For each stretch of a leaf, whether a range ever started in it. Relaxed: whoever may unmap or
 /// discard a range comes after its tracking.
@@ -16,7 +14,7 @@ type Used = [AtomicBool; LEAF_SPAN / STRETCH];
 
 /// All zeroes is an empty table.
 pub(crate) struct Table {
-    ranges: Ranges,
+    ranges: RangeTable,
     /// It lets a search skip most of a large range.
     used: [OnDemand<Used>; ADDRESS_LIMIT / LEAF_SPAN],
 }
@@ -27,7 +25,7 @@ impl Table {
         unsafe { std::mem::zeroed() }
     }
 
-    /// Tracks `range` if it can. One that is part of an earlier range maps no memory for that.
+    /// Tracks `range` if it can. A part of an earlier range needs no new memory for the table.
     pub(crate) fn insert(&self, range: Range<usize>) {
         if !(SHORTEST..=LONGEST).contains(&range.len()) || range.end > ADDRESS_LIMIT {
             return;
@@ -43,9 +41,9 @@ impl Table {
         self.ranges.insert(range);
     }
 
-    /// A block can be freed unseen, as through jemalloc's `sdallocx`. Its seal is still good, since
-    /// whatever takes its pages away is seen, but only while a search can find it. So it ends
-    /// before a new range takes its entry or one of its signposts.
+    /// A block can be freed unseen, as through jemalloc's `sdallocx`. Its seal stays good while a
+    /// search can find the block, because the hooks see whatever takes its pages away. So the block
+    /// is ended here, before a new range takes its entry or one of its signposts.
     fn displace(&self, new: &Range<usize>) {
         let borders = ((new.start + 1).next_multiple_of(STRETCH)..new.end).step_by(STRETCH);
         let crossing = borders.filter_map(|border| self.crossing(border));
@@ -72,12 +70,7 @@ impl Table {
 
     /// Breaks the seal on a range, which stays tracked.
     pub(crate) fn renew(&self, range: Range<usize>) {
-        let next = |state| {
-            (state % GENERATION == TRACKED | RELIED_ON).then_some(state - RELIED_ON + GENERATION)
-        };
-        // AcqRel: as at an entry's end.
-        let broke = |entry: &Entry| entry.state.fetch_update(AcqRel, Acquire, next).is_ok();
-        if self.entry(range.start).is_some_and(broke) {
+        if self.entry(range.start).is_some_and(RangeEntry::renew) {
             listeners::tell(range);
         }
     }
@@ -87,16 +80,14 @@ impl Table {
     }
 
     #[inline(always)]
-    fn entry(&self, address: usize) -> Option<&'static Entry> {
+    fn entry(&self, address: usize) -> Option<&'static RangeEntry> {
         Some(self.ranges.leaf(address)?.entry(address))
     }
 
     /// The range that starts in the same 4 KiB as `address`.
     #[inline(always)]
     pub(crate) fn near(&self, address: usize) -> Option<Range<usize>> {
-        let entry = self.entry(address)?;
-        // Acquire: pairs with the entry's beginning.
-        (entry.state.load(Acquire) & TRACKED != 0).then(|| entry.range(address))
+        self.entry(address)?.range(address)
     }
 
     /// The range that crosses into the stretch that starts at `border`.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 use std::{fmt, ptr};
 
-use crate::ranges::Seal;
+use crate::seal::Seal;
 use crate::table::Table;
 
 pub(crate) static HEAP: Table = Table::new();

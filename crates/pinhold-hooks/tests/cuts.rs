@@ -7,6 +7,8 @@ mod interface;
 mod listeners;
 #[path = "../../pinhold/src/witness/ranges.rs"]
 mod ranges;
+#[path = "../../pinhold/src/witness/seal.rs"]
+mod seal;
 #[path = "../src/table.rs"]
 mod table;
 #[path = "../src/tracking.rs"]

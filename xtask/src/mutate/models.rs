@@ -26,10 +26,13 @@ pub struct Model {
 
 /// The models whose names have `filter`, quickest first. It fails unless all of them pass.
 pub fn build(mutants: &[Mutant], filter: &str) -> Result<Vec<Model>> {
-    let copy = host::target()?.join("loom/mutants");
+    let copy = host::target()?.join("mutants");
     write_copy(&copy, mutants)?;
     let mut test = cargo::with_loom("test")?;
-    test.args(["--no-run", "--quiet"]).current_dir(copy);
+    // Cargo would take the copy's build for the library's own, so each has its own target folder.
+    test.args(["--no-run", "--quiet"])
+        .env("CARGO_TARGET_DIR", copy.join("target"))
+        .current_dir(copy);
     let build = Build::by(&mut test)?;
     let program = &build.tests().next().context("the build has no tests")?.path;
     let listed = host::output(Command::new(program).args(["loom", "--list", "--format=terse"]))?;

@@ -1,6 +1,5 @@
 //! Device keys for an arena's blocks.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -8,7 +7,9 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use super::Arena;
-use crate::domain::{DomainCore, Need, Order, PinRequest, RawHold, Scan, Share, Tenant};
+use crate::domain::{DomainCore, Need, Order, PinRequest, RawHold, Share, Tenant};
+use crate::memory::hazard::Scan;
+use crate::memory::recency::Clock;
 use crate::runtime::callback::Hush;
 use crate::runtime::timed::TimedLock;
 use crate::sys::sync::lock;
@@ -44,10 +45,9 @@ struct Windows {
     domain: Arc<DomainCore>,
     access: Access,
     window: usize,
-    /// Held while registering, so that threads share a region. As a tenant, it never takes it.
+    /// Held while registering, so that threads share a region. Giving up regions does not take it.
     registering: TimedLock,
-    /// The least recently used first, roughly.
-    regions: Mutex<VecDeque<Share>>,
+    regions: Mutex<Clock<Share>>,
     arena: Arena,
 }
 
@@ -169,7 +169,7 @@ impl Windows {
 
     fn find(&self, offsets: &Range<usize>) -> Option<RawHold> {
         // A cache's entry may be of memory that was here before the arena.
-        let serves = |held: &RawHold| held.access() == self.access && held.cached().is_none();
+        let serves = |held: &RawHold| held.access() == self.access && held.witness().is_none();
         self.domain.find(&self.addresses(offsets), serves)
     }
 
@@ -205,7 +205,7 @@ impl Windows {
         let mut regions = lock(&self.regions);
         if !domain.device.is_room_awaited() && domain.device.room_to_share() > 0 {
             domain.list(&share);
-            regions.push_back(share.clone());
+            regions.push(share.clone());
         }
         Ok(share.into())
     }
@@ -213,20 +213,11 @@ impl Windows {
     /// Ends idle regions that cost `bytes`, if there are enough. Returns what they cost.
     fn evict(&self, bytes: usize) -> usize {
         let (mut regions, scan) = (lock(&self.regions), Scan::now());
-        let (count, mut leaving, mut freed) = (regions.len(), Vec::new(), 0);
-        // The first lap spares what was used since the last time.
-        for step in 0..2 * count {
-            let Some(share) = regions.pop_front_if(|_| freed < bytes) else { break };
-            if share.state.take_recent() && step < count || !share.seems_idle(1, &scan) {
-                regions.push_back(share);
-            } else {
-                freed += share.cost();
-                leaving.push(share);
-            }
-        }
+        let mut leaving = regions.evict((0, bytes), 0, |share| share.seems_idle(1, &scan));
+        let freed = leaving.iter().map(|share| share.cost()).sum();
         if freed < bytes && self.domain.device.is_room_awaited() {
-            // Dropping a hold tells nobody, but a retired region ends with its last one.
-            leaving.extend(regions.drain(..));
+            // Dropping a hold wakes no waiter, but a retired region ends with its last hold.
+            leaving.extend(regions.remove_if(|_| true));
         }
         drop(regions);
         // Failures are logged and counted.
@@ -237,18 +228,7 @@ impl Windows {
 
 impl Tenant for Windows {
     fn give_up(&self, need: &Need<'_>) -> usize {
-        let device = &self.domain.device;
-        if !device.can_help(need) {
-            return 0;
-        }
-        loop {
-            let refunds = device.budget.refunds();
-            let freed = self.evict(need.bytes);
-            // If all that left was held just then, the caller would take that for the end of the room.
-            if freed == 0 || device.budget.refunds() != refunds {
-                return freed;
-            }
-        }
+        self.domain.device.give_up_by(need, || self.evict(need.bytes))
     }
 
     fn vacate(&self, domain: u64, pages: &Range<usize>) {
@@ -256,19 +236,18 @@ impl Tenant for Windows {
             return;
         }
         let (mut regions, scan) = (lock(&self.regions), Scan::now());
-        let is_in_the_way = |share: &Share| share.overlaps(pages) && share.seems_idle(1, &scan);
-        let leaving: VecDeque<_>;
-        (leaving, *regions) = regions.drain(..).partition(is_in_the_way);
+        let leaving =
+            regions.remove_if(|share| share.overlaps(pages) && share.seems_idle(1, &scan));
         drop(regions);
         // Failures are logged and counted.
-        let _ = self.domain.retire(leaving.into());
+        let _ = self.domain.retire(leaving);
     }
 }
 
 impl Drop for Windows {
     fn drop(&mut self) {
         if self.domain.device.check_process().is_ok() {
-            let _ = self.domain.retire(lock(&self.regions).drain(..).collect());
+            let _ = self.domain.retire(lock(&self.regions).remove_if(|_| true));
         }
     }
 }

@@ -1,107 +1,168 @@
 //! A cache's entries under its lock: their order, eviction, and sweeping out the dead.
 //!
 //! Hits never come here. The lock is never held across a call to the registrar: entries that leave
-//! are collected in a [`Batch`], which deregisters them after the lock is released.
+//! are collected in a batch, which deregisters them after the lock is released.
 
-use std::collections::BTreeMap;
 use std::mem;
 use std::ops::Range;
-use std::sync::MutexGuard;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
 use super::flight::Flight;
-use super::shared::Shared;
+use super::stats::{CacheCounts, Exit};
 use crate::Result;
-use crate::domain::{Cached, Scan, Share};
+use crate::domain::{DomainCore, Need, Share, Tenant};
+use crate::memory::hazard::Scan;
+use crate::memory::recency::Clock;
 use crate::runtime::callback::Hush;
 use crate::runtime::timed;
 use crate::sys::sync::lock;
-use crate::witness::{Log, Lost, Monitor, Tracker, Witness};
+use crate::witness::{Log, Lost, Monitor, Swept, Tracker, Witness};
 
-/// After a search through all entries, one request goes uncached for each this many. So a cache
-/// that is full of held regions costs a request no more steps than this, however large it is.
+/// After a search through all n entries, the next n / 256 requests that lack room go uncached. So a
+/// cache that is full of held regions costs a request this many steps on average, at any size.
 const STEPS_PER_REQUEST: usize = 256;
 
-#[derive(Default)]
 pub(super) struct Entries {
-    /// Oldest first. One that has had a hit goes to the back when eviction reaches it.
-    order: BTreeMap<u64, Share>,
-    pub(super) next_serial: u64,
-    pub(super) bytes: usize,
+    pub(super) domain: Arc<DomainCore>,
+    /// The scope of the entries' regions, which no other cache or domain has.
+    pub(super) scope: u64,
+    pub(super) max_regions: usize,
+    pub(super) max_bytes: usize,
+    /// How far the monitor's log has been swept.
+    pub(super) watched_swept: Arc<Swept>,
+    pub(super) counts: CacheCounts,
+    list: Mutex<EntryList>,
+    /// Signalled when a flight or a batch ends.
+    changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct EntryList {
+    pub(super) clock: Clock<Share>,
+    next_serial: u64,
     pub(super) flights: Vec<Flight>,
-    /// How many there were when the process ran short of mappings, for as long as it is.
+    /// While the process is short of mappings, the number of entries when that began.
     pub(super) stopped_at: Option<usize>,
     /// The batches that are being deregistered, by serial.
     batches: Vec<u64>,
-    /// How many requests that lack room are still to go without a search for it.
+    /// How many more requests that lack room go uncached before the next search for room.
     rest: usize,
     /// How far the tracker's log has been swept.
-    pub(super) tracked_swept: u64,
+    tracked_swept: u64,
     /// Threads that wait for a flight or a batch to end.
     sleepers: usize,
 }
 
-/// Why an entry leaves.
-#[derive(Clone, Copy)]
-pub(super) enum Exit {
-    Evicted,
-    Invalidated,
-    /// A larger one, or one with more rights, takes its place.
-    Replaced,
-}
-
-pub(super) struct Locked<'a> {
-    pub(super) shared: &'a Shared,
-    pub(super) entries: MutexGuard<'a, Entries>,
+pub(super) struct LockedEntries<'a> {
+    pub(super) entries: &'a Entries,
+    pub(super) list: MutexGuard<'a, EntryList>,
     leaving: Vec<Share>,
 }
 
-pub(super) fn entry(share: &Share) -> &Cached {
-    share.cached().expect("a cache lists only its own regions")
-}
+impl Entries {
+    pub(super) fn new(domain: &Arc<DomainCore>, max_regions: usize, max_bytes: usize) -> Self {
+        // Domains count up from 1, so the two kinds of scope never meet. Relaxed: it is only unique.
+        static NEXT_SCOPE: AtomicU64 = AtomicU64::new(1 << 63);
+        let tracked_swept = Tracker::get().map_or(0, |tracker| tracker.log.head());
+        let watched_swept = Monitor::running().map_or(0, |monitor| monitor.reports.log.head());
+        Self {
+            domain: domain.clone(),
+            scope: NEXT_SCOPE.fetch_add(1, Relaxed),
+            max_regions,
+            max_bytes,
+            watched_swept: Arc::new(Swept::new(watched_swept)),
+            counts: CacheCounts::default(),
+            list: Mutex::new(EntryList { tracked_swept, ..EntryList::default() }),
+            changed: Condvar::new(),
+        }
+    }
 
-impl Shared {
-    /// The lock must be released with [`Locked::finish`] or [`Locked::sleep`].
-    pub(super) fn lock(&self) -> Locked<'_> {
-        Locked { shared: self, entries: lock(&self.entries), leaving: Vec::new() }
+    /// The lock must be released with [`LockedEntries::finish`] or [`LockedEntries::sleep`].
+    pub(super) fn lock(&self) -> LockedEntries<'_> {
+        LockedEntries { entries: self, list: lock(&self.list), leaving: Vec::new() }
+    }
+
+    /// Takes the lock, and removes the entries whose memory has ended.
+    pub(super) fn swept(&self) -> LockedEntries<'_> {
+        let mut locked = self.lock();
+        locked.sweep();
+        locked
+    }
+
+    pub(super) fn flush(&self) {
+        let mut locked = self.swept();
+        locked.spoil_flights_in(&(0..usize::MAX));
+        locked.remove_all(Exit::Evicted, |_| true);
+        locked.finish_all();
     }
 }
 
-impl Locked<'_> {
+impl Tenant for Entries {
+    fn give_up(&self, need: &Need<'_>) -> usize {
+        self.domain.device.give_up_by(need, || {
+            let mut locked = self.swept();
+            let short = need.bytes.saturating_sub(locked.leaving_bytes());
+            let enough = short == 0 || locked.evict(short);
+            let freed = locked.leaving_bytes();
+            if !enough && self.domain.device.is_room_awaited() {
+                // Dropping a hold wakes no waiter, but a retired region ends with its last hold.
+                locked.remove_all(Exit::Evicted, |_| true);
+            }
+            locked.finish_all();
+            freed
+        })
+    }
+
+    fn vacate(&self, domain: u64, pages: &Range<usize>) {
+        if domain == self.domain.id {
+            let (mut locked, scan) = (self.lock(), Scan::now());
+            locked.remove_in(pages, Exit::Replaced, |entry| entry.seems_idle(2, &scan));
+            locked.finish_all();
+        }
+    }
+
+    fn tidy(&self) {
+        // An `munmap` that has returned may not be in the log yet.
+        Monitor::running().map(Monitor::settle);
+        self.swept().finish_all();
+    }
+}
+
+impl LockedEntries<'_> {
     pub(super) fn len(&self) -> usize {
-        self.entries.order.len()
+        self.list.clock.len()
     }
 
     pub(super) fn serial(&mut self) -> u64 {
-        self.entries.next_serial += 1;
-        self.entries.next_serial
-    }
-
-    fn move_to_back(&mut self, share: Share) {
-        let place = self.serial();
-        entry(&share).place.store(place, Relaxed);
-        self.entries.order.insert(place, share);
+        self.list.next_serial += 1;
+        self.list.next_serial
     }
 
     fn publish_totals(&self) {
-        self.shared.counts.regions.store(self.len(), Relaxed);
-        self.shared.counts.bytes.store(self.entries.bytes, Relaxed);
+        self.entries.counts.regions.store(self.len(), Relaxed);
+        self.entries.counts.bytes.store(self.list.clock.bytes(), Relaxed);
     }
 
     pub(super) fn insert(&mut self, share: Share) {
-        self.shared.domain.list(&share);
-        self.entries.bytes += share.cost();
-        self.move_to_back(share);
+        self.entries.domain.list(&share);
+        self.list.clock.push(share);
         self.publish_totals();
     }
 
-    /// For an entry that is out of the order already.
-    fn retire(&mut self, share: Share, why: Exit) {
-        self.shared.domain.unlist(&share);
-        self.entries.bytes -= share.cost();
-        self.shared.counts.exits[why as usize].fetch_add(1, Relaxed);
-        self.leaving.push(share);
+    /// Takes entries that have left the clock out of the table.
+    fn retire(&mut self, shares: impl IntoIterator<Item = Share>, why: Exit) {
+        for share in shares {
+            self.entries.domain.unlist(&share);
+            self.entries.counts.exits[why as usize].fetch_add(1, Relaxed);
+            self.leaving.push(share);
+        }
         self.publish_totals();
+    }
+
+    pub(super) fn spoil_flights_in(&mut self, range: &Range<usize>) {
+        self.list.flights.iter_mut().for_each(|flight| flight.spoil_if_in(range));
     }
 
     /// This cache's entries that overlap `range`. The lock keeps them, so dropping these shares
@@ -110,8 +171,8 @@ impl Locked<'_> {
         if self.len() == 0 {
             return Vec::new();
         }
-        let table = self.shared.domain.table.lock();
-        let own = table.overlapping(range).into_iter().filter(|r| r.scope() == self.shared.id);
+        let table = self.entries.domain.table.lock();
+        let own = table.overlapping(range).into_iter().filter(|r| r.scope() == self.entries.scope);
         own.filter_map(Share::try_new).collect()
     }
 
@@ -123,79 +184,63 @@ impl Locked<'_> {
         pick: impl Fn(&Share) -> bool,
     ) {
         for found in self.overlapping(range).iter().filter(|found| pick(found)) {
-            let share = self.entries.order.remove(&entry(found).place.load(Relaxed));
-            self.retire(share.expect("an entry in the table is in the order"), why);
+            let share = self.list.clock.remove(found).expect("a listed entry is in the clock");
+            self.retire([share], why);
         }
     }
 
-    pub(super) fn remove_all(&mut self, why: Exit, pick: impl Fn(&Share) -> bool) {
-        let picked = self.entries.order.iter().filter(|(_, share)| pick(share));
-        for place in picked.map(|(&place, _)| place).collect::<Vec<_>>() {
-            let share = self.entries.order.remove(&place).expect("it was just seen");
-            self.retire(share, why);
-        }
+    fn remove_all(&mut self, why: Exit, pick: impl Fn(&Share) -> bool) {
+        let picked = self.list.clock.remove_if(pick);
+        self.retire(picked, why);
     }
 
-    /// Evicts as [`Locked::evict`] does, but nothing unless that frees all that is asked.
+    /// Evicts as [`Self::evict`] does, but nothing unless that frees all that is asked.
     pub(super) fn make_room(&mut self, regions: usize, bytes: usize) -> bool {
         if (regions, bytes) == (0, 0) {
             return true;
         }
-        if regions > self.len() || bytes > self.entries.bytes {
+        if regions > self.len() || bytes > self.list.clock.bytes() {
             return false;
         }
-        if self.entries.rest > 0 {
-            self.entries.rest -= 1;
+        if self.list.rest > 0 {
+            self.list.rest -= 1;
             return false;
         }
         let (scan, mut steps, mut idle, mut idle_bytes) = (Scan::now(), 0, 0, 0);
-        let enough = self.entries.order.values().any(|share| {
+        let enough = self.list.clock.iter().any(|share| {
             steps += 1;
             if share.seems_idle(1, &scan) {
                 (idle, idle_bytes) = (idle + 1, idle_bytes + share.cost());
             }
             idle >= regions && idle_bytes >= bytes
         });
-        // A search that fails, or that finds its room only at the very end, would repeat itself.
+        // The next search would be as long, whether or not this one found room at the very end.
         if steps == self.len() {
-            self.entries.rest = self.len() / STEPS_PER_REQUEST;
+            self.list.rest = self.len() / STEPS_PER_REQUEST;
         }
         enough && self.evict_idle(regions, bytes, &scan)
     }
 
     /// Evicts idle entries, least recently used first, until `bytes` are freed. Returns whether
     /// they were.
-    pub(super) fn evict(&mut self, bytes: usize) -> bool {
+    fn evict(&mut self, bytes: usize) -> bool {
         let scan = Scan::now();
-        self.entries.order.values().any(|share| share.seems_idle(1, &scan))
+        self.list.clock.iter().any(|share| share.seems_idle(1, &scan))
             && self.evict_idle(0, bytes, &scan)
     }
 
-    /// A hold that `scan` has missed costs nothing but the entry: a held region stays valid.
+    /// If `scan` has missed a hold, only the entry is lost: a held region stays valid.
     fn evict_idle(&mut self, regions: usize, bytes: usize, scan: &Scan) -> bool {
-        let (len, total) = (self.len(), self.entries.bytes);
-        let freed = |this: &Self, more| {
-            len - this.len() >= regions.max(more) && total - this.entries.bytes >= bytes
-        };
+        let (len, total) = (self.len(), self.list.clock.bytes());
         // Retiring takes a barrier, which a large cache shares among several entries.
         let batch = (len / 64).min(32);
-        // The second lap ignores the marks, which hits may be setting as fast as we clear them.
-        for step in 0..2 * len {
-            if freed(self, if step < len { batch } else { 0 }) {
-                break;
-            }
-            let Some((_, share)) = self.entries.order.pop_first() else { break };
-            if share.state.take_recent() && step < len || !share.seems_idle(1, scan) {
-                self.move_to_back(share);
-            } else {
-                self.retire(share, Exit::Evicted);
-            }
-        }
-        freed(self, 0)
+        let evicted = self.list.clock.evict((regions, bytes), batch, |it| it.seems_idle(1, scan));
+        self.retire(evicted, Exit::Evicted);
+        len - self.len() >= regions && total - self.list.clock.bytes() >= bytes
     }
 
-    /// Removes the entries that `is_dead` for an event of the log from `from` on, and returns the
-    /// head. It gets the event's position, or `None` if events were lost.
+    /// Removes the entries that an event from `from` on touches and that `is_dead` picks. That gets
+    /// the event's position, or `None` if events were lost. Returns the log's head.
     fn sweep_log(
         &mut self,
         log: &Log,
@@ -206,7 +251,7 @@ impl Locked<'_> {
         for position in from..head {
             let dead_at = |position| {
                 let is_dead = &is_dead;
-                move |share: &Share| is_dead(&entry(share).witness, position)
+                move |share: &Share| share.witness().is_some_and(|it| is_dead(it, position))
             };
             match log.get(position) {
                 _ if self.len() == 0 => break,
@@ -223,83 +268,76 @@ impl Locked<'_> {
     /// Removes the entries whose memory has ended. Hits have refused them since it did.
     pub(super) fn sweep(&mut self) {
         if let Some(tracker) = Tracker::get() {
-            let broken = |witness: &Witness, _| match witness {
-                Witness::Tracked(seal) => !seal.is_intact(),
-                Witness::Watched(_) => false,
-            };
-            self.entries.tracked_swept =
-                self.sweep_log(&tracker.log, self.entries.tracked_swept, broken);
+            let broken =
+                |it: &Witness, _| matches!(it, Witness::Tracked(seal) if !seal.is_intact());
+            self.list.tracked_swept = self.sweep_log(&tracker.log, self.list.tracked_swept, broken);
         }
         if let Some(monitor) = Monitor::running() {
             let older = |witness: &Witness, position: Option<u64>| match witness {
-                Witness::Watched(watch) => position.is_none_or(|at| watch.since <= at),
+                Witness::Watched { since, .. } => position.is_none_or(|at| *since <= at),
                 Witness::Tracked(_) => false,
             };
-            let swept = &self.shared.watched_swept;
-            // Relaxed: it changes only under this lock. Release: see `Watch::is_intact`.
-            let head = self.sweep_log(&monitor.reports.log, swept.load(Relaxed), older);
-            swept.store(head, Release);
+            let swept = &self.entries.watched_swept;
+            swept.advance(|from| self.sweep_log(&monitor.reports.log, from, older));
         }
     }
 
     /// The cost of the entries that have left under this lock.
-    pub(super) fn leaving_bytes(&self) -> usize {
+    fn leaving_bytes(&self) -> usize {
         self.leaving.iter().map(|share| share.cost()).sum()
     }
 
     pub(super) fn wake_sleepers(&self) {
-        if self.entries.sleepers > 0 {
-            self.shared.changed.notify_all();
+        if self.list.sleepers > 0 {
+            self.entries.changed.notify_all();
         }
     }
 
     /// Releases the lock, and waits while `busy`. No entry may have left under it. It fails if the
     /// other thread's call to the registrar does not end.
-    pub(super) fn sleep(mut self, busy: impl Fn(&Entries) -> bool) -> Result<()> {
-        debug_assert!(self.leaving.is_empty());
-        let Shared { changed, domain, .. } = self.shared;
-        self.entries.sleepers += 1;
+    pub(super) fn sleep(mut self, busy: impl Fn(&EntryList) -> bool) -> Result<()> {
+        debug_assert!(self.leaving.is_empty(), "entries that left are deregistered first");
+        let Entries { changed, domain, .. } = self.entries;
+        self.list.sleepers += 1;
         let patience = domain.device.budget.patience();
-        let (mut entries, has_ended) = timed::wait_while(changed, self.entries, patience, busy);
-        entries.sleepers -= 1;
+        let (mut list, has_ended) = timed::wait_while(changed, self.list, patience, busy);
+        list.sleepers -= 1;
         if has_ended { Ok(()) } else { Err(domain.device.stuck()) }
     }
 
-    /// Releases the lock, and deregisters the entries that have left. Those that are held follow
-    /// with their last hold. The error is the first reason why one is still registered.
-    pub(super) fn finish(mut self) -> Result<()> {
-        let (shared, leaving) = (self.shared, mem::take(&mut self.leaving));
-        if leaving.is_empty() {
-            return Ok(());
+    /// Releases the lock, and deregisters the entries that have left. Those that are held end with
+    /// their last hold. The domain logs and counts a failure, which is no fault of the caller.
+    pub(super) fn finish(mut self) {
+        let (entries, leaving) = (self.entries, mem::take(&mut self.leaving));
+        if !leaving.is_empty() {
+            let batch = self.serial();
+            self.list.batches.push(batch);
+            drop(self);
+            let _hush = Hush::new();
+            let _batch = LeavingBatch(entries, batch);
+            let _ = Share::retire(leaving);
         }
-        let batch = self.serial();
-        self.entries.batches.push(batch);
-        drop(self);
-        let _hush = Hush::new();
-        let _batch = Batch(shared, batch);
-        Share::retire(leaving)
     }
 
     /// The same, and also waits for the batches that other threads began earlier, unless the
     /// caller is a registrar that those may be waiting for.
-    pub(super) fn finish_all(self) -> Result<()> {
-        let (shared, serial) = (self.shared, self.entries.next_serial);
-        let wait = !self.entries.batches.is_empty() && shared.domain.device.may_wait();
-        let result = self.finish();
+    pub(super) fn finish_all(self) {
+        let (entries, serial) = (self.entries, self.list.next_serial);
+        let wait = !self.list.batches.is_empty() && entries.domain.device.may_wait();
+        self.finish();
         if wait {
-            shared.lock().sleep(|entries| entries.batches.iter().any(|&batch| batch <= serial))?;
+            let _ = entries.lock().sleep(|list| list.batches.iter().any(|&batch| batch <= serial));
         }
-        result
     }
 }
 
 /// Entries that are being deregistered.
-struct Batch<'a>(&'a Shared, u64);
+struct LeavingBatch<'a>(&'a Entries, u64);
 
-impl Drop for Batch<'_> {
+impl Drop for LeavingBatch<'_> {
     fn drop(&mut self) {
         let mut locked = self.0.lock();
-        locked.entries.batches.retain(|&batch| batch != self.1);
+        locked.list.batches.retain(|&batch| batch != self.1);
         locked.wake_sleepers();
     }
 }

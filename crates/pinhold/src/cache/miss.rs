@@ -2,20 +2,22 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-use super::entries::{Exit, entry};
-use super::flight::Landing;
-use super::plan::{Miss, makes_needless, pages};
-use super::reaper;
-use super::shared::Shared;
+use super::booking::Booking;
+use super::entries::Entries;
+use super::flight::{Flight, Miss, pages};
+use super::hit::HitPath;
+use super::plan::{best_witness, makes_needless, widen};
+use super::reaper::{self, Enrolment};
+use super::stats::{Exit, advice_for};
 use crate::domain::{PinRequest, Pinned, RawHold, Share, checked_range};
 use crate::runtime::callback::{Hush, say};
 use crate::runtime::fork::PerProcess;
 use crate::sys::map::Mapping;
 use crate::sys::page_size;
-use crate::witness::{Probe, Witness};
+use crate::witness::Probe;
 use crate::{Access, Error, Result, TrackedRange};
 
 /// An empty slice has no memory, yet I/O on it needs a key. It gets this page's.
@@ -30,7 +32,29 @@ fn page_for_empty_slices() -> Result<*const u8> {
     Ok(page.get().expect("it was just set").1.start().as_ptr())
 }
 
-impl Shared {
+/// A cache without its registrar's type. Its clones share this, and the last one flushes the cache.
+pub(super) struct CacheCore {
+    pub(super) hit_path: HitPath,
+    /// The reaper and the budget have references to these too.
+    pub(super) entries: Arc<Entries>,
+    pub(super) enrolment: Enrolment,
+}
+
+impl Drop for CacheCore {
+    fn drop(&mut self) {
+        if self.entries.domain.device.made_in.is_current() {
+            self.enrolment.end();
+            self.entries.flush();
+        } else {
+            // The locks may be held for good, by threads that a forked child does not have.
+            std::mem::forget(self.entries.clone());
+        }
+    }
+}
+
+impl CacheCore {
+    /// Serves every request that the hot path does not.
+    ///
     /// # Safety
     ///
     /// The range is mapped and stays so during the call, and its owner allows `access`.
@@ -42,15 +66,23 @@ impl Shared {
         len: usize,
         access: Access,
     ) -> Result<RawHold> {
-        let device = &self.domain.device;
+        let range = start.addr().checked_add(len).map(|end| start.addr()..end);
+        let held = range.and_then(|range| self.hit_path.try_again(&range, access));
+        held.map_or_else(|| self.find_or_register(start, len, access), Ok)
+    }
+
+    #[inline(never)]
+    fn find_or_register(&self, start: *const u8, len: usize, access: Access) -> Result<RawHold> {
+        let device = &self.entries.domain.device;
         device.check_process()?;
         let (start, len) = if len == 0 { (page_for_empty_slices()?, 1) } else { (start, len) };
         let asked = checked_range(start, len)?;
         let mut probe = Probe::default();
         loop {
-            // Acquire: pairs with `keep`, so the search sees every entry that this count includes.
-            let misses = self.counts.misses.load(Acquire);
-            if let Some(held) = self.find(&asked, access, &mut probe) {
+            // Relaxed: a search that fails has taken the table's lock, so it has seen every entry
+            // that this count includes.
+            let misses = self.entries.counts.misses.load(Relaxed);
+            if let Some(held) = self.hit_path.find(&asked, access, &mut probe) {
                 return Ok(held);
             }
             device.check_thread()?;
@@ -69,72 +101,72 @@ impl Shared {
         }
     }
 
-    /// `None` means that another thread has registered what may serve, so look again.
+    /// `None` means that another thread has registered a region that may serve, so search again.
     fn miss(&self, miss: &Miss, misses: u64, probe: &mut Probe) -> Result<Option<RawHold>> {
-        let (device, _hush) = (&self.domain.device, Hush::new());
-        let (witness, bounds) = match self.witness(miss, probe) {
+        let (device, _hush) = (&self.entries.domain.device, Hush::new());
+        let (witness, bounds) = match best_witness(&self.entries, miss, probe) {
             Ok(found) => found,
             Err(why) => {
                 let held = self.uncached(miss)?;
-                if self.counts.unwitnessed[why as usize].fetch_add(1, Relaxed) == 0 {
-                    say!(Info, "{}", super::stats::advice_for(why));
+                if self.entries.counts.unwitnessed[why as usize].fetch_add(1, Relaxed) == 0 {
+                    say!(Info, "{}", advice_for(why));
                 }
                 return Ok(Some(held));
             }
         };
-        let Some(mut locked) = self.lock().unless_in_flight(miss)? else { return Ok(None) };
-        let others_landed = self.counts.misses.load(Relaxed) != misses;
+        let mut locked = self.entries.lock();
+        let holds_up = |flight: &&Flight| flight.holds_up(miss, device.limits.allows_overlap());
+        if let Some(&Flight { serial, .. }) = locked.list.flights.iter().find(holds_up) {
+            locked.sleep(|list| list.flights.iter().any(|flight| flight.serial == serial))?;
+            return Ok(None);
+        }
+        let others_added = self.entries.counts.misses.load(Relaxed) != misses;
         locked.sweep();
-        let range = self.widen(&locked, miss, &witness, &bounds);
-        let landing = locked.take_off(miss, range.clone());
-        // Here and below, what fails to deregister is logged and counted, and no fault of this miss.
-        let _ = locked.finish();
-        if others_landed && let Some(held) = self.find(&miss.asked, miss.access, probe) {
+        let range = widen(&locked, miss, &witness, &bounds);
+        let booking = Booking::start(&mut locked, miss, range.clone());
+        locked.finish();
+        if others_added && let Some(held) = self.hit_path.find(&miss.asked, miss.access, probe) {
             return Ok(Some(held));
         }
-        if !landing.book(device.cost(range.start, range.len())?) {
-            drop(landing);
+        if !booking.book(device.cost(range.start, range.len())?) {
+            drop(booking);
             let held = self.uncached(miss)?;
-            self.counts.full.fetch_add(1, Relaxed);
+            self.entries.counts.full.fetch_add(1, Relaxed);
             return Ok(Some(held));
         }
         let wide = (range != miss.least).then(|| device.try_pin(self.request(miss, &range)).ok());
         let pinned = wide.flatten().map_or_else(|| self.pin(miss, &miss.least), Ok)?;
-        let share = Share::for_cache(device, pinned, self.id, witness);
-        self.keep(&share, landing);
+        let share = Share::witnessed(device, pinned, witness, self.entries.scope);
+        self.keep(&share, booking);
         Ok(Some(share.into()))
     }
 
-    /// Makes a new region an entry, unless something has come between.
-    fn keep(&self, share: &Share, landing: Landing<'_>) {
+    /// Makes a new region an entry, unless it was invalidated meanwhile or its room is needed.
+    fn keep(&self, share: &Share, booking: Booking<'_>) {
         reaper::start();
-        let (mut locked, range) = (self.lock(), share.range());
-        let unspoiled = landing.land(&mut locked);
-        // A sweep under this lock either comes later and finds the entry, or we see its cause here.
-        let intact = match &entry(share).witness {
-            Witness::Tracked(seal) => seal.is_intact(),
-            Witness::Watched(watch) => watch.was_never_touched(&range),
-        };
-        // While a pool waits for budget, an idle entry would keep it from ever hearing of room.
-        if !(unspoiled && intact) || self.domain.device.is_room_awaited() {
-            self.counts.full.fetch_add(1, Relaxed);
+        let (mut locked, range) = (self.entries.lock(), share.range());
+        let unspoiled = booking.finish(&mut locked);
+        // If the memory has ended, either this check sees it or a later sweep finds the entry.
+        let intact = share.witness().is_some_and(|witness| !witness.has_seen_end_of(&range));
+        // An entry that becomes idle wakes nobody, so none is added while a pool waits for room.
+        if !(unspoiled && intact) || self.entries.domain.device.is_room_awaited() {
+            self.entries.counts.full.fetch_add(1, Relaxed);
             return;
         }
         // The new entry goes in first, so that hits on the old ones never find nothing.
         locked.insert(share.clone());
         locked.remove_in(&range, Exit::Replaced, |old| makes_needless(share, old));
-        // Release: whoever reads the new count then finds the entry.
-        self.counts.misses.fetch_add(1, Release);
-        let _ = locked.finish();
+        self.entries.counts.misses.fetch_add(1, Relaxed);
+        locked.finish();
     }
 
     /// A registration for this use only, of exactly what was asked.
     fn uncached(&self, miss: &Miss) -> Result<RawHold> {
-        Ok(Share::new(&self.domain.device, self.pin(miss, &miss.asked)?, 0).into())
+        Ok(Share::new(&self.entries.domain.device, self.pin(miss, &miss.asked)?, 0).into())
     }
 
     fn pin(&self, miss: &Miss, range: &Range<usize>) -> Result<Pinned> {
-        self.domain.device.pin(self.request(miss, range))
+        self.entries.domain.device.pin(self.request(miss, range))
     }
 
     fn request(&self, miss: &Miss, range: &Range<usize>) -> PinRequest<'_> {
@@ -142,6 +174,6 @@ impl Shared {
         let start = start.expect("the first page was refused");
         // SAFETY: `get_slow`'s caller vouches for what was asked. The rest shares its pages or its
         // tracked block, so it is mapped too, and no peer gets access to it.
-        unsafe { PinRequest::new(&self.domain.account, start, range.len(), miss.access) }
+        unsafe { PinRequest::new(&self.entries.domain.account, start, range.len(), miss.access) }
     }
 }

@@ -1,16 +1,17 @@
 //! The registration cache.
 //!
 //! An *entry* is a region of the caller's memory in the domain's table, with a *witness* that will
-//! report the end of that memory. A hit reads the table, holds the region through a slot of its own
-//! thread, and asks the witness. Everything else, from misses to eviction, happens beside it.
+//! report the end of that memory. A hit reads the table, holds the region through a hazard pointer,
+//! and asks the witness. Everything else, from misses to eviction, happens beside it.
 
+mod booking;
 mod entries;
 mod flight;
 mod guards;
+mod hit;
 mod miss;
 mod plan;
 mod reaper;
-mod shared;
 mod stats;
 
 use std::fmt;
@@ -18,11 +19,13 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
-use entries::Exit;
+use entries::Entries;
 pub use guards::{Owned, OwnedBytes, Sink, Source};
+use hit::{Attempt, HitPath, Shortcut};
+use miss::CacheCore;
 use reaper::Enrolment;
-use shared::{Shared, Shortcut};
 pub use stats::CacheStats;
+use stats::Exit;
 
 use crate::domain::{Order, RawHold, checked_range};
 use crate::registrar::Typed;
@@ -57,33 +60,8 @@ use crate::{Access, ByteSize, Domain, Error, ErrorKind, Hold, Registrar, Rejecte
 /// ```
 pub struct Cache<R: Registrar> {
     shortcut: Shortcut,
-    shared: Arc<Shared>,
-    /// Counts the clones alone. The reaper and the budget hold `shared` too.
-    clones: Arc<LastClone>,
+    core: Arc<CacheCore>,
     _registrar: Typed<R>,
-}
-
-struct LastClone(Arc<Shared>, Enrolment);
-
-impl Drop for LastClone {
-    fn drop(&mut self) {
-        if self.0.domain.device.made_in.is_current() {
-            self.1.end();
-            flush(&self.0);
-        } else {
-            // Its locks may be held for good, by threads that the child does not have.
-            std::mem::forget(self.0.clone());
-        }
-    }
-}
-
-fn flush(shared: &Shared) {
-    let mut locked = shared.lock();
-    locked.sweep();
-    locked.entries.flights.iter_mut().for_each(|flight| flight.spoil_if_in(&(0..usize::MAX)));
-    locked.remove_all(Exit::Evicted, |_| true);
-    // A held region follows with its last hold, and a failure is logged and counted.
-    let _ = locked.finish_all();
 }
 
 /// The settings of a [`Cache`].
@@ -119,12 +97,13 @@ impl<R: Registrar> CacheBuilder<R> {
                 ByteSize(page_size())
             )));
         }
-        // Its misses start threads, and give the hooks a function to call, all for good.
+        // Misses start threads and give the hooks a function to call, and none of that is undone.
         background::stay_loaded();
-        let shared = Arc::new(Shared::new(core, self.max_regions, self.max_bytes)?);
-        core.device.budget.add_tenant(Order::First, Arc::downgrade(&shared) as _);
-        let clones = Arc::new(LastClone(shared.clone(), Enrolment::new(&shared)));
-        Ok(Cache { shortcut: shared.shortcut(), shared, clones, _registrar: PhantomData })
+        let entries = Arc::new(Entries::new(core, self.max_regions, self.max_bytes));
+        let hit_path = HitPath::new(core, entries.scope)?;
+        core.device.budget.add_tenant(Order::First, Arc::downgrade(&entries) as _);
+        let core = Arc::new(CacheCore { hit_path, enrolment: Enrolment::new(&entries), entries });
+        Ok(Cache { shortcut: core.hit_path.shortcut(), core, _registrar: PhantomData })
     }
 }
 
@@ -182,8 +161,8 @@ impl<R: Registrar> Cache<R> {
     }
 
     #[inline(always)]
-    fn hit(&self, range: &Range<usize>, access: Access) -> shared::Attempt<RawHold> {
-        // SAFETY: it came from `self.shared`.
+    fn hit(&self, range: &Range<usize>, access: Access) -> Attempt<RawHold> {
+        // SAFETY: it came from `self.core`.
         unsafe { self.shortcut.hit(range, access) }
     }
 
@@ -195,7 +174,7 @@ impl<R: Registrar> Cache<R> {
         let held = match self.hit(&(start.addr()..start.addr() + len), access).ok() {
             Some(held) => held,
             // SAFETY: the caller keeps the same contract.
-            None => unsafe { self.shared.get_second(start, len, access) }?,
+            None => unsafe { self.core.get_slow(start, len, access) }?,
         };
         // SAFETY: the region is this domain's.
         Ok(unsafe { Hold::new(held) })
@@ -209,8 +188,8 @@ impl<R: Registrar> Cache<R> {
     /// As for `get_raw`, and a hold in the error is only dropped.
     #[doc(hidden)]
     #[inline(always)]
-    pub unsafe fn attempt(&self, range: Range<usize>, access: Access) -> shared::Attempt<Hold<R>> {
-        // SAFETY: a hit's region is this domain's. The other's key is not read, as said above.
+    pub unsafe fn attempt(&self, range: Range<usize>, access: Access) -> Attempt<Hold<R>> {
+        // SAFETY: a hit's region is this domain's. The key of a hold in the error is not read.
         let hold = |held| unsafe { Hold::new(held) };
         self.hit(&range, access).map(hold).map_err(|held| held.map(hold))
     }
@@ -228,7 +207,7 @@ impl<R: Registrar> Cache<R> {
     /// own may keep them registered all the same.
     pub fn revoke(&self, range: Range<*const u8>) -> Result<()> {
         let range = self.remove(range, |access| access.is_remote())?;
-        let device = &self.shared.domain.device;
+        let device = &self.core.entries.domain.device;
         device.run_deferred();
         if range.is_empty() || !device.grants.is_open_to_peers(&range) {
             return Ok(());
@@ -242,40 +221,34 @@ impl<R: Registrar> Cache<R> {
     }
 
     fn remove(&self, range: Range<*const u8>, pick: fn(Access) -> bool) -> Result<Range<usize>> {
-        self.shared.domain.device.check_process()?;
+        self.core.entries.domain.device.check_process()?;
         if range.end < range.start {
             return Err(Error::invalid(format!("the range {range:?} ends before it starts.")));
         }
         let range = range.start.addr()..range.end.addr();
-        let mut locked = self.shared.lock();
-        locked.entries.flights.iter_mut().for_each(|flight| flight.spoil_if_in(&range));
+        let mut locked = self.core.entries.lock();
+        locked.spoil_flights_in(&range);
         locked.remove_in(&range, Exit::Invalidated, |entry| pick(entry.access()));
-        // A held region follows with its last hold, and a failure is logged and counted.
-        let _ = locked.finish_all();
+        locked.finish_all();
         Ok(range)
     }
 
     /// Drops every entry. Those that are held stay valid, and end with their last hold.
     pub fn flush(&self) -> Result<()> {
-        self.shared.domain.device.check_process()?;
-        flush(&self.shared);
+        self.core.entries.domain.device.check_process()?;
+        self.core.entries.flush();
         Ok(())
     }
 
     /// The cache's statistics.
     pub fn stats(&self) -> CacheStats {
-        CacheStats::of(&self.shared)
+        CacheStats::of(&self.core.entries.counts, self.core.hit_path.hits())
     }
 }
 
 impl<R: Registrar> Clone for Cache<R> {
     fn clone(&self) -> Self {
-        Self {
-            shortcut: self.shared.shortcut(),
-            shared: self.shared.clone(),
-            clones: self.clones.clone(),
-            _registrar: PhantomData,
-        }
+        Self { shortcut: self.shortcut, core: self.core.clone(), _registrar: PhantomData }
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::shared::Shared;
+use super::entries::Entries;
 use crate::runtime::callback::{Hush, say};
 use crate::runtime::fork::PerProcess;
 use crate::runtime::timed::TimedLock;
@@ -15,13 +15,13 @@ use crate::runtime::{background, last_thread};
 use crate::sys::sync::lock;
 use crate::witness::ENDINGS;
 
-/// The rest between sweeps, in which frees pile up into one batch and make no system call.
+/// The pause between sweeps, in which frees pile up into one batch and make no system call.
 const REST: Duration = Duration::from_millis(1);
 
-/// A cache, as the reaper has it.
-struct Seat {
-    cache: Mutex<Option<Arc<Shared>>>,
-    /// The reaper holds it for as long as it has a count of the cache.
+/// A cache that the reaper sweeps.
+struct Enrolled {
+    cache: Mutex<Option<Arc<Entries>>>,
+    /// The reaper holds this lock for as long as it has a reference to the cache.
     sweeping: TimedLock,
 }
 
@@ -30,8 +30,8 @@ struct Reaper {
     /// Relaxed: these guard no data.
     started: AtomicBool,
     has_failed: AtomicBool,
-    /// By the number of the cache.
-    seats: Mutex<BTreeMap<u64, Arc<Seat>>>,
+    /// By scope.
+    caches: Mutex<BTreeMap<u64, Arc<Enrolled>>>,
 }
 
 static REAPER: PerProcess<Reaper> = PerProcess::new();
@@ -62,39 +62,35 @@ impl Reaper {
     }
 
     fn sweep(&self) {
-        let seats: Vec<_> = lock(&self.seats).values().cloned().collect();
-        for seat in seats {
+        let caches: Vec<_> = lock(&self.caches).values().cloned().collect();
+        for enrolled in caches {
             let _hush = Hush::new();
-            let _sweeping = seat.sweeping.take(Duration::MAX);
-            let cache = lock(&seat.cache).clone();
-            if let Some(shared) = cache {
-                let mut locked = shared.lock();
-                locked.sweep();
-                // A failure is logged and counted, and there is no caller to tell.
-                let _ = locked.finish();
-            }
+            let _sweeping = enrolled.sweeping.take(Duration::MAX);
+            let cache = lock(&enrolled.cache).clone();
+            cache.inspect(|entries| entries.swept().finish());
         }
     }
 }
 
-/// A cache's place with the reaper.
+/// Keeps a cache on the reaper's list.
 pub(super) struct Enrolment(u64);
 
 impl Enrolment {
-    pub(super) fn new(shared: &Arc<Shared>) -> Self {
-        let seat = Seat { cache: Mutex::new(Some(shared.clone())), sweeping: TimedLock::default() };
-        lock(&REAPER.get().seats).insert(shared.id, Arc::new(seat));
-        Self(shared.id)
+    pub(super) fn new(entries: &Arc<Entries>) -> Self {
+        let enrolled =
+            Enrolled { cache: Mutex::new(Some(entries.clone())), sweeping: TimedLock::default() };
+        lock(&REAPER.get().caches).insert(entries.scope, Arc::new(enrolled));
+        Self(entries.scope)
     }
 
     /// When this returns, the reaper has let go of the cache for good. A registrar that drops a
     /// cache may not be able to wait for that, since the reaper may be waiting for it.
     pub(super) fn end(&self) {
-        let Some(seat) = lock(&REAPER.get().seats).remove(&self.0) else { return };
-        let cache = lock(&seat.cache).take();
+        let Some(enrolled) = lock(&REAPER.get().caches).remove(&self.0) else { return };
+        let cache = lock(&enrolled.cache).take();
         if let Some(device) = cache.as_ref().map(|it| &it.domain.device).filter(|it| it.may_wait())
         {
-            seat.sweeping.take(device.budget.patience());
+            enrolled.sweeping.take(device.budget.patience());
         }
     }
 }

@@ -1,11 +1,32 @@
 //! A cache's statistics, and what to do about them.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use super::entries::Exit;
-use super::shared::{self, Shared};
 use crate::snapshot::snapshot;
 use crate::witness::NoWitness;
+
+/// Why an entry leaves.
+#[derive(Clone, Copy)]
+pub(super) enum Exit {
+    Evicted,
+    Invalidated,
+    /// A larger entry, or one with more rights, takes its place.
+    Replaced,
+}
+
+/// The statistics of the slow paths. Relaxed: they guard no data.
+#[derive(Default)]
+pub(super) struct CacheCounts {
+    pub(super) misses: AtomicU64,
+    /// By `Exit`.
+    pub(super) exits: [AtomicU64; 3],
+    /// By `NoWitness`.
+    pub(super) unwitnessed: [AtomicU64; 4],
+    pub(super) full: AtomicU64,
+    pub(super) regions: AtomicUsize,
+    pub(super) bytes: AtomicUsize,
+}
 
 snapshot! {
     /// A cache's statistics. Each request that succeeds is one hit, one miss or one uncached use.
@@ -31,7 +52,7 @@ snapshot! {
         uncached_full: u64,
         /// Entries that left to make room, or in a flush.
         evictions: u64,
-        /// Entries that left because their memory ended, or were told to.
+        /// Entries that left because their memory ended, or through `invalidate` or `revoke`.
         invalidations: u64,
         /// Entries that gave way to a larger one, or one with more rights.
         replacements: u64,
@@ -71,15 +92,16 @@ pub(super) fn advice_for(why: NoWitness) -> &'static str {
 }
 
 impl CacheStats {
-    // Relaxed: statistics.
-    pub(super) fn of(shared: &Shared) -> Self {
-        let counts = &shared.counts;
+    pub(super) fn of(
+        counts: &CacheCounts,
+        [owned_hits, tracked_hits, watched_hits]: [u64; 3],
+    ) -> Self {
         let unwitnessed = |why: NoWitness| counts.unwitnessed[why as usize].load(Relaxed);
         let exits = |why: Exit| counts.exits[why as usize].load(Relaxed);
         Self {
-            owned_hits: shared.hits(shared::OWNED),
-            tracked_hits: shared.hits(shared::TRACKED),
-            watched_hits: shared.hits(shared::WATCHED),
+            owned_hits,
+            tracked_hits,
+            watched_hits,
             misses: counts.misses.load(Relaxed),
             uncached_not_private: unwitnessed(NoWitness::NotPrivate),
             uncached_no_userfaultfd: unwitnessed(NoWitness::NoUserfaultfd),
@@ -114,7 +136,7 @@ impl CacheStats {
         self.uncached_by_cause().iter().map(|(count, _)| count).sum()
     }
 
-    /// What to do about the commonest slow way that requests have taken, if any has taken one.
+    /// How to avoid the slow path that requests have taken most often, if they have taken any.
     pub fn advice(&self) -> Option<&'static str> {
         let slow = self.uncached_by_cause().into_iter().chain([(self.watched_hits, WATCHED)]);
         slow.filter(|&(count, _)| count > 0).max().map(|(_, advice)| advice)

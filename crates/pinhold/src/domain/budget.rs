@@ -23,19 +23,19 @@ pub(super) const RAISE_MEMLOCK: &str =
 ///
 /// It is pinhold's own count. The kernel keeps another, and may refuse earlier.
 #[derive(Clone)]
-pub struct Budget(Arc<Shared>);
+pub struct Budget(Arc<Ledger>);
 
-/// The atomics are Relaxed: they change under `ledger`, and only hints are read outside it.
-struct Shared {
+/// The atomics are Relaxed: they change under `changing`, and only hints are read outside it.
+struct Ledger {
     limit: usize,
     follows_memlock: bool,
-    /// For a default budget, what it and all others that follow the same limit have pinned.
+    /// For a default budget, the bytes pinned in all default budgets that follow the same limit.
     defaults_pinned: Option<&'static AtomicUsize>,
     made_in: Generation,
-    ledger: Mutex<()>,
+    changing: Mutex<()>,
     /// The bytes that regions cost.
     pinned: AtomicUsize,
-    /// For each account, what it has pinned or what it has reserved, whichever is more.
+    /// The sum, over the accounts, of the pinned or the reserved bytes, whichever are more.
     committed: AtomicUsize,
     reserved: AtomicUsize,
     /// The part of `pinned` that never comes back.
@@ -48,6 +48,31 @@ struct Shared {
     queue: Queue,
 }
 
+impl Ledger {
+    fn check(&self) {
+        let [pinned, committed, reserved, forfeited] =
+            [&self.pinned, &self.committed, &self.reserved, &self.forfeited]
+                .map(|it| it.load(Relaxed));
+        debug_assert!(committed <= self.limit, "no more is committed than the limit");
+        debug_assert!(forfeited <= pinned, "forfeited bytes stay pinned");
+        debug_assert!(
+            (pinned.max(reserved)..=pinned.saturating_add(reserved)).contains(&committed),
+            "each account commits its pinned or its reserved bytes, whichever are more"
+        );
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        debug_assert!(
+            !self.made_in.is_current()
+                || self.pinned.get_mut() == self.forfeited.get_mut()
+                || std::thread::panicking(),
+            "every charge was refunded or forfeited"
+        );
+    }
+}
+
 /// The limit of the process that a default budget is a share of.
 #[derive(Clone, Copy, PartialEq)]
 enum Follows {
@@ -58,7 +83,7 @@ enum Follows {
 /// Something that keeps idle regions.
 pub(crate) trait Tenant: Send + Sync {
     /// Deregisters idle regions that cost `need.bytes`, or as much as it can. Returns their cost.
-    /// While the queue is hungry, it also sees to it that the queue hears of any that become idle.
+    /// While a waiter needs room, the tenant also makes sure that regions end when they become idle.
     fn give_up(&self, need: &Need<'_>) -> usize;
 
     /// Drops the regions whose memory is gone.
@@ -93,12 +118,12 @@ impl Budget {
         static DEFAULTS_PINNED: PerProcess<[AtomicUsize; 2]> = PerProcess::new();
         let set = crate::settings::overrides().budget;
         let (limit, default) = set.map_or((limit, default), |set| (set, None));
-        Self(Arc::new(Shared {
+        Self(Arc::new(Ledger {
             limit,
             follows_memlock: default == Some(Follows::Memlock),
             defaults_pinned: default.map(|follows| &DEFAULTS_PINNED.get()[follows as usize]),
             made_in: Generation::current(),
-            ledger: Mutex::default(),
+            changing: Mutex::default(),
             pinned: AtomicUsize::new(0),
             committed: AtomicUsize::new(0),
             reserved: AtomicUsize::new(0),
@@ -121,8 +146,8 @@ impl Budget {
         }
     }
 
-    /// How much more may be pinned in order to be kept while idle. Default budgets each have the
-    /// same share of one limit of the process, so together they keep no more than that share.
+    /// How many more bytes may stay pinned while idle. Each default budget may use the same share
+    /// of the process's limit, so all of them together keep only that share in idle regions.
     pub(crate) fn room_to_keep(&self) -> usize {
         let all = self.0.defaults_pinned.map(|all| all.load(Relaxed));
         all.filter(|&all| all > self.pinned())
@@ -159,7 +184,7 @@ impl Budget {
 
     pub(crate) fn add_tenant(&self, order: Order, tenant: Weak<dyn Tenant>) {
         let mut tenants = lock(&self.0.tenants);
-        // Only when the list is full, and then with room for as many again: so it is rare.
+        // Dead tenants are removed only when the list is full, so the cost is amortised.
         if tenants.len() == tenants.capacity() {
             tenants.retain(|(_, tenant)| tenant.strong_count() > 0);
             let alive = tenants.len();
@@ -168,7 +193,7 @@ impl Budget {
         let place = tenants.partition_point(|&(other, _)| other <= order);
         tenants.insert(place, (order, tenant));
         drop(tenants);
-        // It may have idle regions already, or a reserve beside which a waiter can never fit.
+        // The tenant may have idle regions, or a reserve beside which a waiter can never fit.
         self.queue().wake();
     }
 
@@ -177,7 +202,7 @@ impl Budget {
         tenants.into_iter().filter_map(|(_, tenant)| tenant.upgrade())
     }
 
-    /// Asks the tenants for what `need` returns, which is called once no one else is asking them.
+    /// Asks the tenants for room. `need` says how much, and is called after earlier askers are done.
     pub(crate) fn reclaim<'a>(&self, need: impl FnOnce() -> Need<'a>) {
         self.giving_up(|| {
             let mut need = need();
@@ -252,7 +277,7 @@ impl fmt::Debug for Budget {
     }
 }
 
-/// One user's part of a budget. The atomics follow the rule of those in [`Shared`].
+/// One user's part of a budget. The atomics follow the rule of those in [`Ledger`].
 pub(crate) struct Account {
     budget: Budget,
     reserve: AtomicUsize,
@@ -277,41 +302,42 @@ impl Account {
         self.reserve().saturating_sub(self.pinned())
     }
 
-    /// What it could be charged now.
+    /// How many more bytes the account could be charged now.
     pub(crate) fn room(&self) -> usize {
         self.budget.available().saturating_add(self.unused_reserve())
     }
 
-    /// What it could be charged at most, if every region ended.
+    /// The most that the account could be charged, if every region ended.
     pub(crate) fn ceiling(&self) -> usize {
-        let shared = &self.budget.0;
-        let others = shared.reserved.load(Relaxed).saturating_sub(self.reserve());
-        // Not their sum: forfeited bytes may lie inside another's reserve.
-        shared.limit - others.max(shared.forfeited.load(Relaxed))
+        let ledger = &self.budget.0;
+        let others = ledger.reserved.load(Relaxed).saturating_sub(self.reserve());
+        // The two are not added, because forfeited bytes may lie inside another's reserve.
+        ledger.limit - others.max(ledger.forfeited.load(Relaxed))
     }
 
     /// Changes the reserve and the pinned bytes, if the budget can bear the result. Returns the
     /// number of refusals so far.
     fn change(&self, change: impl FnOnce(usize, usize) -> Option<(usize, usize)>) -> Option<u64> {
-        let shared = &self.budget.0;
-        let _ledger = lock(&shared.ledger);
+        let ledger = &self.budget.0;
+        let _changing = lock(&ledger.changing);
         let (old_reserve, old_pinned) = (self.reserve(), self.pinned());
-        let others = shared.committed.load(Relaxed) - old_reserve.max(old_pinned);
+        let others = ledger.committed.load(Relaxed) - old_reserve.max(old_pinned);
         let fits =
-            |&(reserve, pinned): &(usize, usize)| reserve.max(pinned) <= shared.limit - others;
+            |&(reserve, pinned): &(usize, usize)| reserve.max(pinned) <= ledger.limit - others;
         let Some((reserve, pinned)) = change(old_reserve, old_pinned).filter(fits) else {
-            shared.refusals.fetch_add(1, Relaxed);
+            ledger.refusals.fetch_add(1, Relaxed);
             return None;
         };
-        shared.committed.store(others + reserve.max(pinned), Relaxed);
-        shared.reserved.store(shared.reserved.load(Relaxed) - old_reserve + reserve, Relaxed);
-        shared.pinned.store(shared.pinned.load(Relaxed) - old_pinned + pinned, Relaxed);
-        if let Some(all) = shared.defaults_pinned {
+        ledger.committed.store(others + reserve.max(pinned), Relaxed);
+        ledger.reserved.store(ledger.reserved.load(Relaxed) - old_reserve + reserve, Relaxed);
+        ledger.pinned.store(ledger.pinned.load(Relaxed) - old_pinned + pinned, Relaxed);
+        if let Some(all) = ledger.defaults_pinned {
             all.fetch_add(pinned.wrapping_sub(old_pinned), Relaxed);
         }
         self.reserve.store(reserve, Relaxed);
         self.pinned.store(pinned, Relaxed);
-        Some(shared.refusals.load(Relaxed))
+        ledger.check();
+        Some(ledger.refusals.load(Relaxed))
     }
 
     /// Sets aside that much of the budget for this account, if there is room.
@@ -319,7 +345,7 @@ impl Account {
         self.change(|_, pinned| Some((bytes, pinned))).is_some()
     }
 
-    /// The same, but idle regions are given up to make the room.
+    /// Sets the reserve, and has idle regions given up to make room for it.
     pub(crate) fn claim_reserve(&self, bytes: usize) -> Result<()> {
         let mut refunds = None;
         while !self.set_reserve(bytes) {
@@ -366,22 +392,42 @@ impl Charge {
         self.account.budget.queue().wake();
     }
 
-    /// Keeps the bytes taken for good. It counts as an end, so that reclaiming goes on to the next.
+    /// Keeps the bytes taken for good. This counts as a refund, so that reclaiming goes on.
     pub(super) fn forfeit(self) {
-        let shared = &self.account.budget.0;
-        let ledger = lock(&shared.ledger);
-        shared.forfeited.fetch_add(self.bytes, Relaxed);
-        shared.refunds.fetch_add(1, Relaxed);
-        drop(ledger);
+        let ledger = &self.account.budget.0;
+        let changing = lock(&ledger.changing);
+        ledger.forfeited.fetch_add(self.bytes, Relaxed);
+        ledger.refunds.fetch_add(1, Relaxed);
+        ledger.check();
+        drop(changing);
         // A waiter that can no longer fit must stop holding up the others.
-        shared.queue.wake();
+        ledger.queue.wake();
     }
 
-    /// Gives the bytes back because the registrar refused. Only those who were turned away
-    /// meanwhile need to hear of it: waking the waiter that just failed would make it spin.
+    /// Gives the bytes back because the registrar refused. Waiters are woken only if a request
+    /// was refused meanwhile, because waking the waiter that just failed would make it spin.
     pub(super) fn cancel(self) {
         if self.undo() != Some(self.refusals) {
             self.account.budget.queue().wake();
         }
+    }
+}
+
+#[cfg(all(test, debug_assertions, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[should_panic = "every charge was refunded"]
+    fn a_lost_charge_is_caught() {
+        drop(Account::new(&Budget::new(100)).charge(10, || true));
+    }
+
+    #[test]
+    #[should_panic = "each account commits"]
+    fn a_wrong_sum_is_caught() {
+        let budget = Budget::new(100);
+        budget.0.committed.store(1, Relaxed);
+        Account::new(&budget).set_reserve(10);
     }
 }

@@ -83,7 +83,7 @@ impl<'a> PinRequest<'a> {
 }
 
 /// Why one try at registering failed.
-enum Failure {
+enum PinFailure {
     /// The budget lacks room for this cost.
     Budget(usize),
     /// The registrar has as many regions as it can take.
@@ -99,7 +99,7 @@ fn means_no_room(error: &io::Error) -> bool {
 
 /// Statistics, all Relaxed. `regions` also enforces a limit, under the budget's lock.
 #[derive(Default)]
-pub(super) struct Counts {
+pub(super) struct DeviceCounts {
     pub(super) regions: AtomicUsize,
     pub(super) pinned_bytes: AtomicUsize,
     pub(super) leaked_bytes: AtomicUsize,
@@ -116,10 +116,10 @@ pub(crate) struct Device {
     pub(crate) limits: Limits,
     pub(crate) budget: Budget,
     pub(crate) name: String,
-    /// The registrar, in the wait-for graph.
+    /// The registrar's number in the wait-for graph.
     number: usize,
     pub(crate) grants: Grants,
-    pub(super) counts: Counts,
+    pub(super) counts: DeviceCounts,
     registrar: ManuallyDrop<Box<dyn AnyRegistrar>>,
     unmarker: Option<Unmarker>,
     /// Regions that ended on a thread that may not call the registrar.
@@ -147,7 +147,7 @@ impl Device {
             number: reentry::number_of(&name),
             name,
             grants: Grants::new(&limits),
-            counts: Counts::default(),
+            counts: DeviceCounts::default(),
             registrar: ManuallyDrop::new(Box::new(registrar)),
             unmarker: limits.may_use_verbs().then(Unmarker::new).flatten(),
             deferred: Mutex::default(),
@@ -164,10 +164,10 @@ impl Device {
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {
-        if self.made_in.is_current() { Ok(()) } else { Err(super::FORKED) }
+        if self.made_in.is_current() { Ok(()) } else { Err(FORKED) }
     }
 
-    /// The same, and refuses a registrar that calls back: its request would wait for its own end.
+    /// Refuses a forked child, and a registrar that calls back and so would wait for itself.
     pub(crate) fn check_caller(&self) -> Result<()> {
         self.check_process()?;
         if self.may_wait() { Ok(()) } else { Err(CALLED_BACK) }
@@ -195,7 +195,7 @@ impl Device {
         self.counts.failures.load(Relaxed)
     }
 
-    /// Whether this thread may register now.
+    /// Fails unless this thread may register now.
     pub(crate) fn check_thread(&self) -> Result<()> {
         self.check_caller()?;
         if self.limits.allows_this_thread() {
@@ -209,6 +209,20 @@ impl Device {
         Err(Error::new(ErrorKind::WrongThread, message))
     }
 
+    /// Serves [`Tenant::give_up`] by calling `evict`, which retires idle regions of this domain and
+    /// returns their cost.
+    pub(crate) fn give_up_by(&self, need: &Need<'_>, evict: impl Fn() -> usize) -> usize {
+        while self.can_help(need) {
+            let (refunds, freed) = (self.budget.refunds(), evict());
+            // Try again if each retired region was held just then. With no refund, the request
+            // would conclude that no idle region is left.
+            if freed == 0 || self.budget.refunds() != refunds {
+                return freed;
+            }
+        }
+        0
+    }
+
     /// Whether this domain's idle regions would meet `need`, if the calling thread gave them up.
     pub(crate) fn can_help(&self, need: &Need<'_>) -> bool {
         self.limits.allows_this_thread() && need.domain.is_none_or(|id| id == self.id)
@@ -219,8 +233,8 @@ impl Device {
         self.budget.queue().has_earlier_hungry(self.id, Arrival::LAST, |_| true)
     }
 
-    /// As [`Budget::room_to_keep`], for regions that later requests may share. If the registrar
-    /// refuses overlaps, one that is not kept would make those fail.
+    /// As [`Budget::room_to_keep`], for regions that later requests may share. It is unlimited
+    /// if the registrar refuses overlaps, since a region that is not kept would make them fail.
     pub(crate) fn room_to_share(&self) -> usize {
         if self.limits.allows_overlap() { self.budget.room_to_keep() } else { usize::MAX }
     }
@@ -236,7 +250,7 @@ impl Device {
     pub(crate) fn cost(&self, start: usize, len: usize) -> Result<usize> {
         self.check_caller()?;
         self.call(|registrar| Ok(registrar.cost(start, len)))
-            .map_err(|error| self.explain(len, Failure::Registrar(error)))
+            .map_err(|error| self.explain(len, PinFailure::Registrar(error)))
     }
 
     /// The error for a length that the registrar cannot take as one region.
@@ -253,8 +267,8 @@ impl Device {
         )))
     }
 
-    /// Notes the range as the registrar's. For one that refuses overlaps, it first ends the idle
-    /// regions on the range's pages.
+    /// Notes that the registrar has the range. If the registrar refuses overlaps, the idle regions
+    /// on the range's pages are ended first.
     fn grant(&self, start: NonNull<u8>, len: usize, access: Access) -> Result<()> {
         if self.grants.add(start, len, access) {
             return Ok(());
@@ -273,16 +287,16 @@ impl Device {
         Err(Error::new(ErrorKind::Busy, message))
     }
 
-    fn attempt(&self, request: &mut PinRequest<'_>) -> Result<Pinned, Failure> {
+    fn attempt(&self, request: &mut PinRequest<'_>) -> Result<Pinned, PinFailure> {
         let PinRequest { account, start, len, access, .. } = *request;
-        self.check_thread().and_then(|()| self.check_len(len)).map_err(Failure::Final)?;
+        self.check_thread().and_then(|()| self.check_len(len)).map_err(PinFailure::Final)?;
         self.run_deferred();
-        let cost = self.cost(start.addr().get(), len).map_err(Failure::Final)?;
-        self.grant(start, len, access).map_err(Failure::Final)?;
+        let cost = self.cost(start.addr().get(), len).map_err(PinFailure::Final)?;
+        self.grant(start, len, access).map_err(PinFailure::Final)?;
         let regions = &self.counts.regions;
-        let mut failure = Failure::Budget(cost);
+        let mut failure = PinFailure::Budget(cost);
         let charge = account.charge(cost, || {
-            failure = Failure::Regions;
+            failure = PinFailure::Regions;
             let one_more = |count| (count < self.limits.max_regions()).then_some(count + 1);
             regions.fetch_update(Relaxed, Relaxed, one_more).is_ok()
         });
@@ -301,14 +315,14 @@ impl Device {
             }
             Err(error) if error.get_ref().is_some_and(|inner| inner.is::<LeftRegistered>()) => {
                 self.counts.pinned_bytes.fetch_add(cost, Relaxed);
-                Err(Failure::Final(self.leak(charge, request.mapping.take(), &error)))
+                Err(PinFailure::Final(self.leak(charge, request.mapping.take(), &error)))
             }
             Err(error) => {
                 self.counts.failures.fetch_add(1, Relaxed);
                 self.grants.remove(start, len, access);
                 regions.fetch_sub(1, Relaxed);
                 charge.cancel();
-                Err(Failure::Registrar(error))
+                Err(PinFailure::Registrar(error))
             }
         }
     }
@@ -332,17 +346,21 @@ impl Device {
             let need = |bytes, domain| Need { bytes, domain, account };
             let mut fits_now = false;
             match &failure {
-                Failure::Budget(cost) if *cost <= account.ceiling() => self.budget.reclaim(|| {
-                    fits_now = *cost <= account.room();
-                    need(cost.saturating_sub(account.room()), None)
-                }),
-                Failure::Regions => self.budget.reclaim(|| need(1, Some(self.id))),
+                PinFailure::Budget(cost) if *cost <= account.ceiling() => {
+                    self.budget.reclaim(|| {
+                        fits_now = *cost <= account.room();
+                        need(cost.saturating_sub(account.room()), None)
+                    })
+                }
+                PinFailure::Regions => self.budget.reclaim(|| need(1, Some(self.id))),
                 // The registrar does not say how much it lacks, so ask for more each time.
-                Failure::Registrar(error) if means_no_room(error) => {
+                PinFailure::Registrar(error) if means_no_room(error) => {
                     self.budget.reclaim(|| need(len.saturating_mul(1 << round), None));
                 }
                 // Another domain on the same device may have a region of freed memory here.
-                Failure::Registrar(_) if !self.limits.allows_overlap() && round == 0 => self.tidy(),
+                PinFailure::Registrar(_) if !self.limits.allows_overlap() && round == 0 => {
+                    self.tidy()
+                }
                 _ => round = ROUNDS,
             }
             round += 1;
@@ -356,12 +374,12 @@ impl Device {
         self.budget.tenants().for_each(|tenant| tenant.tidy());
     }
 
-    fn explain(&self, len: usize, failure: Failure) -> Error {
+    fn explain(&self, len: usize, failure: PinFailure) -> Error {
         let (name, asked) = (&self.name, ByteSize(len));
         match failure {
-            Failure::Final(error) => error,
-            Failure::Budget(cost) => self.budget.refusal("pin", cost),
-            Failure::Regions => {
+            PinFailure::Final(error) => error,
+            PinFailure::Budget(cost) => self.budget.refusal("pin", cost),
+            PinFailure::Regions => {
                 let message = format!(
                     "cannot register {asked}: {name} takes at most {} regions, and all are in use. \
                      Free something, or give it more slots.",
@@ -369,7 +387,7 @@ impl Device {
                 );
                 Error::new(ErrorKind::Exhausted, message)
             }
-            Failure::Registrar(error) => {
+            PinFailure::Registrar(error) => {
                 let no_room = means_no_room(&error);
                 let code = error.raw_os_error();
                 let may_be_memlock = self.limits.counts_as_memlock()
@@ -431,7 +449,7 @@ impl Device {
         Ok(())
     }
 
-    /// The device may still reach the memory, so it is never used again, and stays charged.
+    /// Gives up on a region that the device may still reach. Its memory stays mapped and charged.
     fn leak(&self, charge: Charge, mapping: Option<Mapping>, cause: &io::Error) -> Error {
         mem::forget(mapping);
         self.counts.failures.fetch_add(1, Relaxed);
@@ -457,7 +475,7 @@ impl Device {
         self.limits.is_single_threaded() && self.limits.allows_this_thread()
     }
 
-    /// Returns what they cost.
+    /// Returns the cost of the regions that it deregistered.
     fn deregister_deferred(&self) -> usize {
         let mut deferred = lock(&self.deferred);
         let due = mem::take(&mut *deferred);
@@ -470,12 +488,18 @@ impl Device {
     }
 }
 
-/// Deferred regions are room for any domain on the budget that asks on the registrar's thread.
+/// Any domain on the budget can have the deferred regions ended, if it asks on the right thread.
 impl Tenant for Device {
     fn give_up(&self, need: &Need<'_>) -> usize {
         if self.can_help(need) { self.deregister_deferred() } else { 0 }
     }
 }
+
+pub(super) const FORKED: Error = Error::fixed(&(
+    ErrorKind::Forked,
+    "this domain or budget was inherited through fork, and its device is still the parent's. Build \
+     a new one, with its own registrar, in the child.",
+));
 
 const CALLED_BACK: Error = Error::fixed(&(
     ErrorKind::InvalidInput,

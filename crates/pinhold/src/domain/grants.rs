@@ -12,12 +12,12 @@ use crate::registrar::Limits;
 use crate::sys::page_span;
 use crate::sys::sync::lock;
 
-/// How many regions have each start and length, by the logarithm of that length. So a search need
-/// look back only as far as the regions in each map can reach.
+/// How many regions have each start and length. There is a map for each power of two of length, so
+/// a search looks back in each map only as far as its regions can reach.
 #[derive(Default)]
-struct Ranges(BTreeMap<u32, BTreeMap<(usize, usize), usize>>);
+struct GrantedRanges(BTreeMap<u32, BTreeMap<(usize, usize), usize>>);
 
-impl Ranges {
+impl GrantedRanges {
     fn like(&mut self, len: usize) -> &mut BTreeMap<(usize, usize), usize> {
         self.0.entry(len.ilog2()).or_default()
     }
@@ -40,9 +40,9 @@ impl Ranges {
 }
 
 pub(crate) struct Grants {
-    remote: Mutex<Ranges>,
+    remote: Mutex<GrantedRanges>,
     /// Kept only for a registrar that refuses overlaps.
-    all: Option<Mutex<Ranges>>,
+    all: Option<Mutex<GrantedRanges>>,
 }
 
 impl Grants {
@@ -88,7 +88,7 @@ mod tests {
 
     #[test]
     fn one_long_region_does_not_lengthen_the_search_among_short_ones() {
-        let (mut ranges, far) = (Ranges::default(), 1 << 30);
+        let (mut ranges, far) = (GrantedRanges::default(), 1 << 30);
         for (start, len) in (0..1000).map(|n| (n * 8192, 4096)).chain([(far, far - 1)]) {
             ranges.add(start, len);
         }

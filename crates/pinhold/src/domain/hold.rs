@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
-use super::RawHold;
+use super::share::RawHold;
 use crate::registrar::Typed;
 use crate::{Access, Registrar};
 

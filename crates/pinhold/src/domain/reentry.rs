@@ -17,7 +17,7 @@ struct Frame {
     budget: usize,
     registrar: usize,
     has_edges: Cell<bool>,
-    /// What waits for this thread to leave all registrars.
+    /// Work that runs once this thread has left all registrars.
     postponed: RefCell<Vec<Box<dyn FnOnce()>>>,
 }
 
@@ -72,8 +72,8 @@ pub(super) fn may_enter(budget: usize) -> bool {
     with_innermost(|frame| step(frame, frame.budget, budget)).unwrap_or(true)
 }
 
-/// Whether this thread may have that registrar deregister, which waits for no lock of the budget's.
-/// So within one budget, only the registrars' own locks can form a cycle.
+/// Whether this thread may call that registrar to deregister. Deregistering waits for no lock of the
+/// budget, so within one budget only the registrars' own locks can form a cycle.
 pub(super) fn may_deregister(budget: usize, registrar: usize) -> bool {
     let step = |frame: &Frame| match frame.budget == budget {
         true => step(frame, frame.registrar, registrar),
@@ -95,7 +95,7 @@ fn step(frame: &Frame, from: usize, to: usize) -> bool {
     true
 }
 
-/// The graph has no cycle, so the search ends.
+/// Whether a path leads from one node to the other. The graph has no cycle, so the search ends.
 fn leads(edges: &[Edge], from: usize, to: usize) -> bool {
     let mut next =
         Vec::from_iter(edges.iter().filter(|edge| edge.from == from).map(|edge| edge.to));

@@ -1,7 +1,7 @@
 //! Regions, as they lie in memory.
 //!
-//! A `Region` is never freed, only used again, so any pointer to one may be read at any time. What
-//! is read counts only once the region is kept, because then it cannot change.
+//! Regions are type-stable memory: never freed, only used again, so any pointer to one may be read
+//! at any time. What is read counts only once the region is kept, because then it cannot change.
 
 use std::alloc::{Layout, handle_alloc_error};
 use std::cell::UnsafeCell;
@@ -14,7 +14,7 @@ use std::{ptr, slice};
 
 use super::device::{Device, Pinned};
 use super::erased::AnyKey;
-use super::state::{self, SLOW, State};
+use crate::memory::hazard::{FIRST_OWN_FLAG, Life};
 use crate::memory::placement::huge_pages;
 use crate::runtime::fork::PerProcess;
 use crate::sys::map::Mapping;
@@ -22,16 +22,26 @@ use crate::sys::sync::{atomic, lock};
 use crate::witness::{Seal, Witness};
 use crate::{Access, Result};
 
+/// The region needs more than the hot path checks: a probe of the kernel, or an exact range.
+pub(super) const SLOW: u64 = FIRST_OWN_FLAG;
+const ACCESS_SHIFT: u32 = 8;
+
+/// `access` as it stands among the flags of a region's [`Life`].
+#[inline]
+pub(super) const fn access_flags(access: Access) -> u64 {
+    (access.bits() as u64) << ACCESS_SHIFT
+}
+
 /// All that a hit reads, in one cache line. Its address is below 2^48, as `mmap`'s are.
 ///
-/// Every field but the state is Relaxed: it is written before `State::open` publishes it, and is
-/// trusted only after the state was acquired.
+/// Every field but `life` is Relaxed: it is written before `Life::open` publishes it, and is
+/// trusted only after `life` was acquired.
 #[repr(C, align(64))]
 pub(crate) struct Region {
-    pub(crate) state: State,
+    pub(super) life: Life,
     start: AtomicPtr<u8>,
     end: AtomicUsize,
-    /// The number of the cache that it is an entry of, or else of its domain.
+    /// The number of its domain or, if it has a witness, a number that its owner chose.
     scope: AtomicU64,
     /// Its seal. A region without one points at its own `seal_value`, which always agrees.
     seal_word: AtomicPtr<atomic::AtomicU64>,
@@ -45,18 +55,24 @@ pub(super) struct Body {
     pub(super) pinned: Pinned,
     /// A number that means something to the region's owner.
     pub(super) tag: usize,
-    pub(super) cached: Option<Cached>,
+    pub(super) witness: Option<Witness>,
+    /// Its place in its owner's CLOCK, if the owner has one.
+    pub(super) place: AtomicU64,
 }
 
-/// What a region has as an entry of a cache.
-pub(crate) struct Cached {
-    pub(crate) witness: Witness,
-    /// Its place in the cache's order. Relaxed: it is used under the cache's lock.
-    pub(crate) place: AtomicU64,
+impl Body {
+    pub(super) fn new(
+        device: &Arc<Device>,
+        pinned: Pinned,
+        tag: usize,
+        witness: Option<Witness>,
+    ) -> Self {
+        Self { device: device.clone(), pinned, tag, witness, place: AtomicU64::new(0) }
+    }
 }
 
-/// A key that fits moves here for the region's life, which saves a hit a cache miss. Its box is
-/// left untouched until it moves back. Of a larger key, this has the address.
+/// A small key moves here for the region's life, which saves a hit a cache miss. Its box is left
+/// untouched until the key moves back. For a larger key, the cell has the key's address.
 #[repr(transparent)]
 struct KeyCell(UnsafeCell<MaybeUninit<[u64; 2]>>);
 
@@ -110,13 +126,13 @@ struct Sheet {
 const _: () = assert!(cfg!(loom) || size_of::<Region>() == 64 && size_of::<Sheet>() == 4096);
 
 #[derive(Default)]
-struct Spare {
+struct SpareRegions {
     regions: Vec<&'static Region>,
     /// The bytes of all sheets so far.
     mapped: usize,
 }
 
-impl Spare {
+impl SpareRegions {
     /// Once there are many regions, further ones lie in huge pages, so that a hit on any of them
     /// is less likely to wait for the page tables.
     fn add_sheets(&mut self) {
@@ -137,7 +153,7 @@ impl Spare {
     }
 }
 
-static SPARE: PerProcess<Mutex<Spare>> = PerProcess::new();
+static SPARE: PerProcess<Mutex<SpareRegions>> = PerProcess::new();
 
 impl Region {
     fn take_spare() -> &'static Self {
@@ -160,9 +176,9 @@ impl Region {
     pub(super) fn begin(body: Body, scope: u64) -> &'static Self {
         let region = Self::take_spare();
         let Pinned { start, len, access, .. } = body.pinned;
-        let (flags, seal) = match body.cached.as_ref().map(|cached| &cached.witness) {
+        let (flags, seal) = match body.witness.as_ref() {
             Some(&Witness::Tracked(seal)) if !access.is_remote() => (0, seal),
-            cached => (cached.map_or(0, |_| SLOW), Seal { word: &region.seal_value, value: 0 }),
+            witness => (witness.map_or(0, |_| SLOW), Seal { word: &region.seal_value, value: 0 }),
         };
         region.start.store(start.as_ptr(), Relaxed);
         region.end.store(start.addr().get() + len, Relaxed);
@@ -173,7 +189,7 @@ impl Region {
         // SAFETY: the region was spare, and only `end` touches the boxed key again.
         unsafe { region.key.move_in(&mut (*body).pinned.key) };
         region.body_pointer().store(body, Relaxed);
-        region.state.begin(flags | state::access_flags(access));
+        region.life.begin(flags | access_flags(access));
         region
     }
 
@@ -194,8 +210,7 @@ impl Region {
     }
 
     pub(crate) fn overlaps(&self, range: &Range<usize>) -> bool {
-        let own = self.range();
-        own.start < range.end && range.start < own.end
+        crate::memory::overlap(&self.range(), range)
     }
 
     #[inline(always)]
@@ -204,7 +219,7 @@ impl Region {
     }
 
     pub(crate) fn access(&self) -> Access {
-        state::access_in(self.state.load())
+        Access::from_bits((self.life.load() >> ACCESS_SHIFT) as u8)
     }
 
     /// # Safety
@@ -241,11 +256,11 @@ impl Region {
         }
     }
 
-    /// Deregisters it and makes the `Region` spare.
+    /// Deregisters the region and makes the `Region` spare.
     ///
     /// # Safety
     ///
-    /// Its state has chosen the caller to end it.
+    /// Its `Life` has chosen the caller to end it.
     #[cold]
     pub(super) unsafe fn end(&'static self) -> Result<()> {
         // SAFETY: nothing keeps the region any more, so the body from `begin` is the caller's.

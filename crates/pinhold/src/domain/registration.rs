@@ -5,8 +5,11 @@ use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, mem};
 
+use super::core::checked_range;
 use super::device::{PinRequest, Pinned};
-use super::{Domain, Hold, Share, checked_range};
+use super::handle::Domain;
+use super::hold::Hold;
+use super::share::Share;
 use crate::sys::page_size;
 use crate::{Access, Error, Registrar, Rejected, Result};
 
@@ -55,7 +58,7 @@ impl<R: Registrar> Domain<R> {
         let (core, page) = (&self.core, page_size());
         let most = core.device.limits.max_region_len();
         if len > most {
-            // Or its first pieces would evict idle regions for nothing.
+            // Refuse early if the whole cannot fit, or its first pieces would evict for nothing.
             let cost = core.device.cost(start.addr().get(), len)?;
             if cost > core.account.ceiling() {
                 return Err(core.device.budget.refusal("pin", cost));

@@ -1,8 +1,8 @@
 //! The table from any address to the regions that touch it.
 //!
-//! Two levels: a root entry for each 16 MiB span, and under it a leaf entry for each 4 KiB. Each
-//! entry heads a chain of regions, newest first. A region that covers a whole span is in the root
-//! entry's chain instead of the leaves', so even a huge one takes few entries.
+//! It is a radix tree of two levels: a root entry for each 16 MiB span, and under it a leaf entry
+//! for each 4 KiB. Each entry heads a chain of regions, newest first. A region that covers a whole
+//! span is in the root entry's chain instead of the leaves', so a huge region takes few entries.
 //!
 //! Readers take no lock. Nothing that they can reach is freed while the table lives, and they check
 //! what they find against the region itself, so a reader that races a writer may miss a region but
@@ -26,14 +26,14 @@ const ROOT_LEN: usize = 1 << 16;
 /// A reader gives up after this many links, because links that were used again can form a loop.
 const PATIENCE: usize = 64;
 
-/// Null, a chain's last region, or a `Node` with the low bit set. Stores are Release and loads
+/// Null, a chain's last region, or a `ChainNode` with the low bit set. Stores are Release and loads
 /// Acquire, so that whoever follows a link sees what it points to.
 #[derive(Default)]
 #[repr(transparent)]
 struct Link(AtomicPtr<()>);
 
 #[derive(Default)]
-struct Node {
+struct ChainNode {
     region: Link,
     next: Link,
 }
@@ -54,7 +54,7 @@ impl Link {
     }
 
     #[inline(always)]
-    fn node(&self, value: *mut ()) -> Option<&Node> {
+    fn node(&self, value: *mut ()) -> Option<&ChainNode> {
         // SAFETY: a tagged link points to a node, and nodes live as long as the table of `self`.
         is_node(value).then(|| unsafe { &*value.map_addr(|addr| addr - 1).cast() })
     }
@@ -76,18 +76,18 @@ impl Link {
     }
 }
 
-type Leaf = [Link; LEAF_LEN];
+type Grains = [Link; LEAF_LEN];
 
 #[repr(C)]
 struct Span {
-    leaf: AtomicPtr<Leaf>,
+    leaf: AtomicPtr<Grains>,
     whole: Link,
 }
 
 impl Span {
     #[inline(always)]
-    fn leaf(&self) -> Option<&Leaf> {
-        // SAFETY: leaves live as long as the table. Acquire: pairs with `Writer::leaf_of`.
+    fn leaf(&self) -> Option<&Grains> {
+        // SAFETY: leaves live as long as the table. Acquire: pairs with `TableWriter::leaf_of`.
         unsafe { self.leaf.load(Acquire).as_ref() }
     }
 
@@ -99,16 +99,16 @@ impl Span {
 
 /// What the table has allocated. The pointers come from `Box::into_raw`.
 #[derive(Default)]
-struct Storage {
-    leaves: Vec<*mut Leaf>,
-    nodes: Vec<*mut Node>,
-    spare_nodes: Vec<*mut Node>,
+struct TableStorage {
+    leaves: Vec<*mut Grains>,
+    nodes: Vec<*mut ChainNode>,
+    spare_nodes: Vec<*mut ChainNode>,
 }
 
 // SAFETY: it owns what its pointers point to, which is all atomics.
-unsafe impl Send for Storage {}
+unsafe impl Send for TableStorage {}
 
-impl Drop for Storage {
+impl Drop for TableStorage {
     fn drop(&mut self) {
         // SAFETY: each came from `Box::into_raw` and is listed once, and the table has no readers.
         self.leaves.iter().for_each(|&leaf| drop(unsafe { Box::from_raw(leaf) }));
@@ -117,12 +117,12 @@ impl Drop for Storage {
     }
 }
 
-pub(crate) struct Table {
+pub(crate) struct AddressTable {
     root: Mapping,
-    storage: Box<crate::sys::sync::Padded<Mutex<Storage>>>,
+    storage: Box<crate::sys::sync::Padded<Mutex<TableStorage>>>,
 }
 
-impl Table {
+impl AddressTable {
     pub(crate) fn new() -> io::Result<Self> {
         let root = Mapping::anonymous(ROOT_LEN * size_of::<Span>())?;
         Ok(Self { root, storage: Box::default() })
@@ -134,7 +134,7 @@ impl Table {
         unsafe { self.view().span(address) }
     }
 
-    /// The chains that any region that covers `range` is in one of.
+    /// Every region that covers `range` is in one of these two chains.
     #[inline(always)]
     fn chains(&self, range: &Range<usize>) -> (Option<&Link>, &Link) {
         let span = self.span(middle(range));
@@ -148,8 +148,8 @@ impl Table {
 
     /// A way to read the table that saves a hot path the loads of its address.
     #[inline(always)]
-    pub(crate) fn view(&self) -> TableView {
-        TableView(self.root.start().cast())
+    pub(crate) fn view(&self) -> AddressTableView {
+        AddressTableView(self.root.start().cast())
     }
 
     /// The newest region that seems to cover `range`.
@@ -165,8 +165,8 @@ impl Table {
         self.all_covering(range).take(PATIENCE).filter(|region| region.covers(range))
     }
 
-    pub(crate) fn lock(&self) -> Writer<'_> {
-        Writer { table: self, storage: lock(&self.storage) }
+    pub(crate) fn lock(&self) -> TableWriter<'_> {
+        TableWriter { table: self, storage: lock(&self.storage) }
     }
 }
 
@@ -176,16 +176,16 @@ fn middle(range: &Range<usize>) -> usize {
     range.start + (range.end - range.start) / 2
 }
 
-/// The root of a [`Table`], which it does not keep alive.
+/// The root of a [`AddressTable`], which it does not keep alive.
 #[derive(Clone, Copy)]
-pub(crate) struct TableView(NonNull<[Span; ROOT_LEN]>);
+pub(crate) struct AddressTableView(NonNull<[Span; ROOT_LEN]>);
 
 // SAFETY: it stands for a shared reference to atomics.
-unsafe impl Send for TableView {}
+unsafe impl Send for AddressTableView {}
 // SAFETY: as above.
-unsafe impl Sync for TableView {}
+unsafe impl Sync for AddressTableView {}
 
-impl TableView {
+impl AddressTableView {
     /// # Safety
     ///
     /// The table lives while the result is used.
@@ -195,7 +195,7 @@ impl TableView {
         &(unsafe { self.0.as_ref() })[(address >> SPAN_BITS) % ROOT_LEN]
     }
 
-    /// The hot path: the one region in the middle of `range`, if there is just one. It is unchecked.
+    /// The hot path: the region in the middle of `range`, if there is just one. The caller checks it.
     ///
     /// # Safety
     ///
@@ -211,9 +211,9 @@ impl TableView {
 }
 
 /// The table under its lock. The lock is never held across a call to the registrar.
-pub(crate) struct Writer<'a> {
-    table: &'a Table,
-    storage: MutexGuard<'a, Storage>,
+pub(crate) struct TableWriter<'a> {
+    table: &'a AddressTable,
+    storage: MutexGuard<'a, TableStorage>,
 }
 
 /// `range` cut at the borders of spans: each part's first address, and its entries in the leaf.
@@ -228,11 +228,11 @@ fn parts(range: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + 
     })
 }
 
-impl<'a> Writer<'a> {
-    fn leaf_of(&mut self, span: &'a Span) -> &'a Leaf {
+impl<'a> TableWriter<'a> {
+    fn leaf_of(&mut self, span: &'a Span) -> &'a Grains {
         span.leaf().unwrap_or_else(|| {
             // SAFETY: zeroes are empty links.
-            let leaf = Box::into_raw(unsafe { Box::<Leaf>::new_zeroed().assume_init() });
+            let leaf = Box::into_raw(unsafe { Box::<Grains>::new_zeroed().assume_init() });
             self.storage.leaves.push(leaf);
             // Release: publishes the zeroes.
             span.leaf.store(leaf, Release);
@@ -241,7 +241,11 @@ impl<'a> Writer<'a> {
         })
     }
 
-    fn for_each_chain(&mut self, region: &Region, change: impl Fn(&mut Storage, &Link, *mut ())) {
+    fn for_each_chain(
+        &mut self,
+        region: &Region,
+        change: impl Fn(&mut TableStorage, &Link, *mut ()),
+    ) {
         let value = ptr::from_ref(region).cast_mut().cast();
         for (address, entries) in parts(&region.range()) {
             let span = self.table.span(address);
@@ -266,7 +270,7 @@ impl<'a> Writer<'a> {
                 node
             });
             // SAFETY: nodes live as long as the table.
-            let Node { region: first, next } = unsafe { &*node };
+            let ChainNode { region: first, next } = unsafe { &*node };
             first.set(region);
             next.set(head.get());
             head.set(node.cast::<()>().map_addr(|addr| addr + 1));

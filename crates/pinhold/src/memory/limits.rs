@@ -5,11 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// The bytes that this process may lock, or `None` if no limit applies to it.
 pub(crate) fn memlock() -> Option<usize> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is valid for writing. The call cannot fail with these arguments.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY && !may_ignore_memlock())
-        .then_some(limit.rlim_cur as usize)
+    crate::sys::soft_limit(libc::RLIMIT_MEMLOCK as _).filter(|_| !may_ignore_memlock())
 }
 
 /// `CAP_IPC_LOCK` lifts the limit, but only in the first user namespace: the root of a rootless

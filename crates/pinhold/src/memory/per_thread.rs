@@ -144,6 +144,14 @@ unsafe impl<T> Send for RowView<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for RowView<T> {}
 
+impl<T> Clone for RowView<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for RowView<T> {}
+
 impl<T> RowView<T> {
     /// This and a small number, in one word.
     #[inline(always)]

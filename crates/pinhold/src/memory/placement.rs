@@ -35,7 +35,7 @@ impl Default for Topology {
     }
 }
 
-/// It is read once, even across forks, because tables are sized by it.
+/// The topology is read once, even across forks, because tables are sized by it.
 static TOPOLOGY: PerProcess<Topology> = PerProcess::new();
 
 /// Reads the kernel's list format, such as `0-3,8`.
@@ -52,7 +52,7 @@ pub(crate) fn nodes() -> &'static [u32] {
     &TOPOLOGY.get_or_inherit().nodes
 }
 
-/// Whether a node has a CPU. One without is a GPU's memory, or a CXL device's.
+/// Whether a node has a CPU. A node without one is the memory of a GPU or a CXL device.
 pub(crate) fn has_cpus(node: u32) -> bool {
     TOPOLOGY.get_or_inherit().with_cpus.contains(&node)
 }

@@ -1,7 +1,7 @@
-//! Counting the calls that may have moved cached memory, and any lock on it, to another address.
+//! Counting the calls that may have moved witnessed memory, and any lock on it, to another address.
 //!
-//! Relaxed: a call is counted before it is made, which the kernel's own locks order before any
-//! look that finds the memory gone. One that is counted afterwards has a way to wait for that.
+//! Relaxed: most calls are counted before they are made, so the kernel's own locks order the count
+//! before any check that finds the memory gone. For the others, see [`noted_late`].
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
@@ -11,7 +11,7 @@ static OWN: AtomicU64 = AtomicU64::new(0);
 static OF_HOOKS: AtomicPtr<AtomicU64> = AtomicPtr::new(ptr::null_mut());
 static CATCH_UP: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
 
-/// It neither allocates, locks nor waits.
+/// Counts one such call. It neither allocates, locks nor waits.
 pub(crate) fn note() {
     OWN.fetch_add(1, Relaxed);
 }
@@ -21,12 +21,12 @@ pub(crate) fn include(count: &'static AtomicU64) {
     OF_HOOKS.store(ptr::from_ref(count).cast_mut(), Relaxed);
 }
 
-/// For a thread that notes calls after they were made. `catch_up` waits for it.
+/// Says that some thread counts calls only after they were made, and how to wait for that thread.
 pub(crate) fn noted_late(catch_up: fn()) {
     CATCH_UP.store(catch_up as *mut (), Relaxed);
 }
 
-/// It changes with each such call.
+/// A number that changes with each such call.
 pub(crate) fn count() -> u64 {
     // SAFETY: it is null, or what `include` was given.
     let of_hooks = unsafe { OF_HOOKS.load(Relaxed).as_ref() };

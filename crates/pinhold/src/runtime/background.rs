@@ -1,18 +1,18 @@
 //! The library's own threads, and waking them from places that may not lock or allocate.
 
 use std::ffi::{CStr, c_void};
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
 use super::launch::Launch;
-use crate::sys::sanitizer;
+use crate::sys::{futex, sanitizer};
 
 pub(crate) const MONITOR: &CStr = c"pinhold-monitor";
 pub(crate) const REAPER: &CStr = c"pinhold-reaper";
 pub(crate) const TIMER: &CStr = c"pinhold-timer";
-/// The threads that nobody joins. Every release knows those of the others by these names.
+/// The threads that nobody joins. Other copies of pinhold, of any release, know them by these names.
 pub(super) const NAMES: [&CStr; 3] = [MONITOR, REAPER, TIMER];
 
 pub(super) fn set_name(name: &CStr) {
@@ -51,8 +51,8 @@ pub(crate) fn stay_loaded() {
 /// Starts a thread on which none of the program's signal handlers run, and which has the settings
 /// of the [`Launch`]. A panic in it aborts.
 ///
-/// It is not one of the standard library's. Those begin by waiting for the loader's lock, which the
-/// thread that waits for them has if it is in a library's constructor.
+/// The standard library's threads begin by taking the loader's lock. A library's constructor holds
+/// that lock, so it would deadlock if it waited for such a thread.
 ///
 /// # Safety
 ///
@@ -111,7 +111,7 @@ const ASLEEP: u32 = 2;
 
 /// Wakes one thread. Ringing makes a system call only if that thread is asleep.
 ///
-/// SeqCst: what was done before a ring is seen after the wait that it ends.
+/// Release and Acquire: what was done before a ring is seen after the wait that it ends.
 pub(crate) struct Doorbell(AtomicU32);
 
 impl Doorbell {
@@ -119,34 +119,21 @@ impl Doorbell {
         Self(AtomicU32::new(QUIET))
     }
 
-    /// Says whether the call ended before the timeout.
-    fn futex(&self, operation: libc::c_int, value: u32, timeout: Duration) -> bool {
-        let operation = operation | libc::FUTEX_PRIVATE_FLAG;
-        let timeout = libc::timespec {
-            tv_sec: timeout.as_secs() as _,
-            tv_nsec: timeout.subsec_nanos().into(),
-        };
-        // SAFETY: the word and the timeout are valid, and neither operation writes to them.
-        let result = unsafe {
-            libc::syscall(libc::SYS_futex, self.0.as_ptr(), operation, value, &raw const timeout)
-        };
-        result != -1 || io::Error::last_os_error().raw_os_error() != Some(libc::ETIMEDOUT)
-    }
-
     pub(crate) fn ring(&self) {
-        if self.0.swap(RUNG, SeqCst) == ASLEEP {
-            self.futex(libc::FUTEX_WAKE, 1, Duration::ZERO);
+        if self.0.swap(RUNG, Release) == ASLEEP {
+            futex::wake_one(&self.0);
         }
     }
 
     /// Returns true once the bell has rung since the last such wait, or false after `timeout`.
     pub(crate) fn wait(&self, timeout: Duration) -> bool {
-        while self.0.swap(ASLEEP, SeqCst) != RUNG {
-            if !self.futex(libc::FUTEX_WAIT, ASLEEP, timeout) {
+        // Relaxed: every write is an exchange, so the last one below acquires all earlier rings.
+        while self.0.swap(ASLEEP, Relaxed) != RUNG {
+            if !futex::wait(&self.0, ASLEEP, timeout) {
                 return false;
             }
         }
-        self.0.swap(QUIET, SeqCst);
+        self.0.swap(QUIET, Acquire);
         true
     }
 }

@@ -1,4 +1,4 @@
-//! A fence in two halves: free for the hot side, a system call for the rare side.
+//! An asymmetric fence: free for the hot side, a system call for the rare side.
 //!
 //! A [`light`] on one thread and a [`heavy`] on another order memory as two sequentially
 //! consistent fences would, provided that [`is_asymmetric`]. Where it is not, the hot side must
@@ -29,7 +29,7 @@ fn membarrier(command: libc::c_int) -> bool {
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
 }
 
-/// Whether a hot side may start to rely on [`light`]. One that has may always go on.
+/// Whether a hot path may start to rely on [`light`]. A path that has started may always go on.
 pub(crate) fn is_asymmetric() -> bool {
     // Acquire and AcqRel: whoever reads `OFFERED` comes after the registration with the kernel.
     if cfg!(loom) {
@@ -75,8 +75,8 @@ pub(crate) fn heavy() {
     if !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
         // A seccomp filter came after hot paths began to rely on the call. All that it does is to
         // flush other processors' pending stores, which they do by themselves within microseconds.
-        // Release: it publishes nothing, and only has to be seen in the end.
-        if MEMBARRIER.swap(WITHDRAWN, Ordering::Release) != WITHDRAWN {
+        // Relaxed: an exchange keeps the word's release sequence, and publishes nothing new.
+        if MEMBARRIER.swap(WITHDRAWN, Ordering::Relaxed) != WITHDRAWN {
             say!(Warn, "membarrier is now refused, which slows eviction. Allow it in the filter.");
         }
         std::thread::sleep(std::time::Duration::from_millis(10));

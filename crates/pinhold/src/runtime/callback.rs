@@ -21,7 +21,7 @@ pub(crate) fn caught<T>(call: impl FnOnce() -> T) -> io::Result<T> {
 
 type Work = Box<dyn FnOnce()>;
 
-// They have no destructors, so they also work inside those of others.
+// These have no destructors, so they still work inside other thread-locals' destructors.
 thread_local! {
     /// `Some` during a [`Hush`].
     static POSTPONED: ManuallyDrop<RefCell<Option<Vec<Work>>>> =
@@ -50,8 +50,8 @@ fn postpone(work: impl FnOnce() + 'static) {
     now.into_iter().for_each(|work| work());
 }
 
-/// Keeps wakers, destructors and the logger off this thread until it is dropped. It surrounds all
-/// that another request may wait for, because they may make such a request.
+/// Keeps wakers, destructors and the logger off this thread until it is dropped. It surrounds any
+/// work that another request may wait for, because that code of the program may make a request.
 pub(crate) struct Hush {
     outermost: bool,
 }
@@ -75,12 +75,12 @@ impl Drop for Hush {
     }
 }
 
-/// For [`say`]. What a logger's own use of the library would log is left out, or it might not end.
+/// For [`say`]. Lines from the logger's own use of the library are dropped, to avoid recursion.
 pub(crate) fn to_logger(line: impl FnOnce() + 'static) {
     if !IN_LOGGER.get() {
         postpone(|| {
             IN_LOGGER.set(true);
-            // With the logger broken, there is nobody to tell.
+            // A panic in the logger cannot be logged.
             let _ = caught(line);
             IN_LOGGER.set(false);
         });

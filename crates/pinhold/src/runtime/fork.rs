@@ -50,7 +50,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
     }
 
-    /// The same, but a child keeps its parent's value. It is for values that have no lock.
+    /// Like [`Self::get`], but a child keeps its parent's value. The value must have no lock.
     pub(crate) fn get_or_inherit(&self) -> &'static T {
         // SAFETY: a published value is never freed. Acquire: as in `get`.
         unsafe { self.0.load(Acquire).as_ref() }.map_or_else(|| self.get(), |(_, value)| value)

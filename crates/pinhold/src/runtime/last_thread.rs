@@ -41,8 +41,8 @@ pub(crate) fn exit_if_only_ours_are_left(name: &CStr) {
 fn only_ours_are_left() -> io::Result<bool> {
     let listed = fs::read_dir(THREADS)?.map(|entry| Ok(entry?.path()));
     let listed: Vec<PathBuf> = listed.collect::<io::Result<_>>()?;
-    // A listing can miss a thread that starts meanwhile. These were there before the count and
-    // are there after it, so if the numbers agree, there was a moment with no other.
+    // A listing can miss a thread that starts meanwhile. The listed threads exist before the count
+    // and after it, so if the numbers agree, there was a moment with no other thread.
     let count = fs::metadata(THREADS)?.nlink().saturating_sub(2);
     Ok(count == listed.len() as u64
         && listed.iter().all(|it| is_not_the_programs(it) == Some(true)))

@@ -20,13 +20,13 @@ static AT_LOAD: OnceLock<Launch> = OnceLock::new();
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
-        // Only this sets it, so it waits for nobody.
+        // Only this function sets the cell, so it never waits.
         let _ = AT_LOAD.set(Launch::of_main_thread());
     }
     on_load
 };
 
-/// The CPUs of a thread, where 0 is the calling one. None if the kernel does not say.
+/// The CPUs of a thread, where 0 is the calling one. The set is empty if the kernel refuses.
 fn cpus_of(thread: libc::pid_t) -> Cpus {
     let mut cpus = [0; _];
     // SAFETY: the set is as large as the call is told.
@@ -99,7 +99,7 @@ impl Launch {
         status
     }
 
-    /// Drops what no attribute covers, on the new thread, as far as the kernel allows.
+    /// Resets the new thread's nice value and memory policy, for which there are no attributes.
     pub(super) fn settle_in(&self) {
         let (mut policy, no_nodes) = (libc::MPOL_DEFAULT, ptr::null_mut::<u64>());
         // SAFETY: the calls concern only this thread, and write nothing but `policy`.

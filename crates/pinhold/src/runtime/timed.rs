@@ -1,12 +1,12 @@
-//! Waits that end, for what is held while the program's code runs. That code may be waiting for
-//! the waiter, which nothing here can see.
+//! Waits with a timeout, for locks that are held while the program's code runs. That code may be
+//! waiting for the waiter, in a deadlock that the library cannot see.
 
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use crate::sys::sync::lock;
 
-/// No more than this counts for one sleep, so a process that was stopped keeps its patience.
+/// One sleep counts for at most this long, so the time that a process was stopped is not counted.
 const SLICE: Duration = Duration::from_millis(200);
 
 /// Waits on `changed` while `busy`, but for no longer than `patience`. Says whether `busy` ended.

@@ -19,7 +19,7 @@ pub(crate) struct Kept {
     identity: Option<(libc::dev_t, libc::ino_t)>,
 }
 
-/// What tells the file behind a number from others.
+/// The device and the inode of the file that a descriptor refers to.
 pub(crate) fn identity(fd: RawFd) -> Option<(libc::dev_t, libc::ino_t)> {
     // SAFETY: zeroes are a `stat`, and the call writes nothing else.
     unsafe {
@@ -50,8 +50,8 @@ impl Kept {
         }
     }
 
-    /// Gives the calling thread a descriptor table of its own, which has this and nothing else.
-    /// No other thread can then close it there.
+    /// Gives the calling thread a descriptor table of its own, with only this descriptor in it.
+    /// No other thread can close that copy.
     ///
     /// # Safety
     ///

@@ -1,12 +1,16 @@
 //! Memory mappings.
 
+use std::ffi::c_int;
+use std::fs::File;
 use std::io;
-use std::ops::Range;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, Range};
+use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 
 use super::{check, page_size};
 
-/// Makes anybody's pages present, as pinning them would. It needs Linux 5.14.
+/// Makes the pages of any mapping present, as pinning them would. It needs Linux 5.14.
 pub(crate) fn populate(pages: &Range<usize>, for_writing: bool) -> io::Result<()> {
     let advice = if for_writing { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
     // SAFETY: the advice changes no contents, and the kernel checks the range.
@@ -14,7 +18,7 @@ pub(crate) fn populate(pages: &Range<usize>, for_writing: bool) -> io::Result<()
         .map(drop)
 }
 
-/// Whole pages of private, zeroed memory, unmapped on drop.
+/// Whole pages, unmapped on drop. Its own constructors give private, zeroed memory.
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -26,17 +30,29 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn with_flags(len: usize, flags: libc::c_int) -> io::Result<Self> {
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
+    /// # Safety
+    ///
+    /// `at` is null, or with `MAP_FIXED` the start of `len` bytes that may be replaced.
+    unsafe fn map(
+        at: *mut u8,
+        len: usize,
+        protection: c_int,
+        flags: c_int,
+        fd: c_int,
+    ) -> io::Result<Self> {
+        // SAFETY: by the contract, the new mapping disturbs nothing.
+        let start = unsafe { libc::mmap(at.cast(), len, protection, flags, fd, 0) };
+        let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
+        Ok(Self {
+            start: start.ok_or_else(io::Error::last_os_error)?,
+            len: len.next_multiple_of(page_size()),
+        })
+    }
+
+    fn with_flags(len: usize, flags: c_int) -> io::Result<Self> {
         let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: a new mapping at an address that the kernel picks disturbs nothing.
-        let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
-        match NonNull::new(start.cast()) {
-            Some(first) if start != libc::MAP_FAILED => {
-                Ok(Self { start: first, len: len.next_multiple_of(page_size()) })
-            }
-            _ => Err(io::Error::last_os_error()),
-        }
+        // SAFETY: the kernel picks the address.
+        unsafe { Self::map(ptr::null_mut(), len, libc::PROT_READ | libc::PROT_WRITE, flags, -1) }
     }
 
     /// Ordinary pages. They are kept out of transparent huge pages, which would make a sparse
@@ -60,19 +76,40 @@ impl Mapping {
         drop(Self { start, len: head });
         drop(Self { start: tail, len: total - head - len });
         let mapping = Self { start: aligned, len };
-        mapping.advise(libc::MADV_HUGEPAGE)?;
+        mapping.prefer_huge_pages()?;
         Ok(mapping)
     }
 
     /// Pages of `huge` bytes, which divides `len`, from those that the administrator set aside.
     pub(crate) fn reserved_huge(len: usize, huge: usize) -> io::Result<Self> {
-        let size = (huge.ilog2() as libc::c_int) << libc::MAP_HUGE_SHIFT;
+        let size = (huge.ilog2() as c_int) << libc::MAP_HUGE_SHIFT;
         Self::with_flags(len, libc::MAP_HUGETLB | size)
     }
 
-    /// Makes every page present, or fails where touching one would have raised a signal.
+    /// Makes every page present, or fails where touching one would have raised a signal. It needs
+    /// Linux 5.14.
     pub(crate) fn populate(&self) -> io::Result<()> {
         self.advise(libc::MADV_POPULATE_WRITE)
+    }
+
+    pub(crate) fn prefer_huge_pages(&self) -> io::Result<()> {
+        self.advise(libc::MADV_HUGEPAGE)
+    }
+
+    /// Moves the pages into transparent huge pages. It needs Linux 6.1.
+    pub(crate) fn collapse(&self) -> io::Result<()> {
+        const MADV_COLLAPSE: c_int = 25;
+        // The kernel gives up on a page that is locked for a moment, and keeps what it has done.
+        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        (0..8).fold(self.advise(MADV_COLLAPSE), |last, _| match last {
+            Err(error) if is_busy(&error) => self.advise(MADV_COLLAPSE),
+            last => last,
+        })
+    }
+
+    /// Undoes any `MADV_DONTFORK`.
+    pub(crate) fn pass_to_children(&self) -> io::Result<()> {
+        self.advise(libc::MADV_DOFORK)
     }
 
     pub(crate) fn keep_out_of_dumps(&self) -> io::Result<()> {
@@ -84,7 +121,7 @@ impl Mapping {
         self.advise(libc::MADV_WIPEONFORK)
     }
 
-    fn advise(&self, advice: libc::c_int) -> io::Result<()> {
+    fn advise(&self, advice: c_int) -> io::Result<()> {
         // SAFETY: the range is ours, and no advice in this file changes its contents.
         check(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, advice) }).map(drop)
     }
@@ -105,5 +142,38 @@ impl Drop for Mapping {
             // SAFETY: the range is ours, and whoever used its bytes kept `self` alive meanwhile.
             unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
         }
+    }
+}
+
+/// A shared mapping of a whole file.
+pub(crate) struct SharedMapping {
+    file: ManuallyDrop<Mapping>,
+    /// The addresses in which an aligned start was found. Unmapping them unmaps the file too.
+    _reserved: Mapping,
+}
+
+impl SharedMapping {
+    /// Maps `len` bytes at a multiple of `align`, which is at least a page.
+    pub(crate) fn new(file: &File, len: usize, align: usize, writable: bool) -> io::Result<Self> {
+        let protection = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: the kernel picks the first address. Less than `align` of that reservation is
+        // skipped, which leaves `len` bytes for the file to replace.
+        unsafe {
+            let reserved = Mapping::map(ptr::null_mut(), len + align, libc::PROT_NONE, flags, -1)?;
+            let start = reserved.start.add(reserved.start.align_offset(align)).as_ptr();
+            let flags = libc::MAP_SHARED | libc::MAP_FIXED;
+            let file = Mapping::map(start, len, protection, flags, file.as_raw_fd())?;
+            Ok(Self { file: ManuallyDrop::new(file), _reserved: reserved })
+        }
+    }
+}
+
+impl Deref for SharedMapping {
+    type Target = Mapping;
+
+    #[inline(always)]
+    fn deref(&self) -> &Mapping {
+        &self.file
     }
 }

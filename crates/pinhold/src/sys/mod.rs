@@ -2,6 +2,7 @@
 
 pub(crate) mod clock;
 pub(crate) mod descriptor;
+pub(crate) mod futex;
 pub(crate) mod map;
 pub(crate) mod numa;
 pub(crate) mod sanitizer;
@@ -31,6 +32,14 @@ pub(crate) fn page_size() -> usize {
 pub(crate) fn page_span(start: usize, len: usize) -> std::ops::Range<usize> {
     let mask = page_size() - 1;
     start & !mask..(start + len).saturating_add(mask) & !mask
+}
+
+/// The soft limit on an `RLIMIT_` resource, if there is one.
+pub(crate) fn soft_limit(resource: u32) -> Option<usize> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is valid for writing.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
 }
 
 /// Turns a system call's -1 into the error in `errno`.

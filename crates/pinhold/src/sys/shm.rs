@@ -1,4 +1,4 @@
-//! Files that processes share: mapping them, and locks that last as long as an open file.
+//! Files that processes share: making them, and locks that last as long as an open file.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -6,94 +6,10 @@ use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::ptr::{self, NonNull};
 
 use super::check;
 use super::descriptor::past_streams;
-
-/// A shared mapping of a whole file, unmapped on drop.
-pub(crate) struct SharedMapping {
-    start: NonNull<u8>,
-    /// The addresses that were set aside to find an aligned start among.
-    reserved: (*mut libc::c_void, usize),
-    len: usize,
-}
-
-// SAFETY: it only owns an address range, and gives no access to the bytes.
-unsafe impl Send for SharedMapping {}
-// SAFETY: as above.
-unsafe impl Sync for SharedMapping {}
-
-impl SharedMapping {
-    /// Maps `len` bytes at a multiple of `align`, which is at least a page.
-    pub(crate) fn new(file: &File, len: usize, align: usize, writable: bool) -> io::Result<Self> {
-        let mapped = |start: *mut libc::c_void| match NonNull::new(start.cast::<u8>()) {
-            Some(first) if start != libc::MAP_FAILED => Ok(first),
-            _ => Err(io::Error::last_os_error()),
-        };
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: a new mapping at an address that the kernel picks disturbs nothing.
-        let wide = mapped(unsafe { libc::mmap(ptr::null_mut(), len + align, 0, flags, -1, 0) })?;
-        // SAFETY: less than `align` is skipped, which leaves `len` bytes of the reservation.
-        let start = unsafe { wide.add(wide.align_offset(align)) };
-        let mapping = Self { start, reserved: (wide.as_ptr().cast(), len + align), len };
-        let protection = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
-        let flags = libc::MAP_SHARED | libc::MAP_FIXED;
-        // SAFETY: it replaces only our own reservation.
-        mapped(unsafe {
-            libc::mmap(start.as_ptr().cast(), len, protection, flags, file.as_raw_fd(), 0)
-        })?;
-        Ok(mapping)
-    }
-
-    #[inline(always)]
-    pub(crate) fn start(&self) -> NonNull<u8> {
-        self.start
-    }
-
-    /// Makes every page present, or fails where touching one would have raised a signal. It needs
-    /// Linux 5.14.
-    pub(crate) fn populate(&self) -> io::Result<()> {
-        self.advise(libc::MADV_POPULATE_WRITE)
-    }
-
-    /// Asks that the file's pages be mapped as transparent huge pages.
-    pub(crate) fn prefer_huge_pages(&self) -> io::Result<()> {
-        self.advise(libc::MADV_HUGEPAGE)
-    }
-
-    /// Moves the file's pages into transparent huge pages. It needs Linux 6.1.
-    pub(crate) fn collapse(&self) -> io::Result<()> {
-        const MADV_COLLAPSE: libc::c_int = 25;
-        // The kernel gives up on a page that is locked for a moment, and keeps what it has done.
-        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        (0..8).fold(self.advise(MADV_COLLAPSE), |last, _| match last {
-            Err(error) if is_busy(&error) => self.advise(MADV_COLLAPSE),
-            last => last,
-        })
-    }
-
-    pub(crate) fn keep_out_of_dumps(&self) -> io::Result<()> {
-        self.advise(libc::MADV_DONTDUMP)
-    }
-
-    /// Undoes any `MADV_DONTFORK` on it.
-    pub(crate) fn pass_to_children(&self) -> io::Result<()> {
-        self.advise(libc::MADV_DOFORK)
-    }
-
-    fn advise(&self, advice: libc::c_int) -> io::Result<()> {
-        // SAFETY: the range is ours, and no advice in this file changes its contents.
-        check(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, advice) }).map(drop)
-    }
-}
-
-impl Drop for SharedMapping {
-    fn drop(&mut self) {
-        // SAFETY: the range is ours, and whoever used its bytes kept `self` alive meanwhile.
-        unsafe { libc::munmap(self.reserved.0, self.reserved.1) };
-    }
-}
+pub(crate) use super::map::SharedMapping;
 
 /// The path that leads to an open file, whatever has become of its name.
 fn path_of(file: &File) -> String {
@@ -130,10 +46,7 @@ pub(crate) fn seal_size(file: &File) -> io::Result<()> {
 
 /// The length beyond which this process is killed for growing a file, in memory too.
 pub(crate) fn longest_file() -> usize {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is valid for writing.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    limit.rlim_cur as usize
+    super::soft_limit(libc::RLIMIT_FSIZE as _).unwrap_or(usize::MAX)
 }
 
 /// Gives a file's first `len` bytes their pages.

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::mem;
 
-/// Whether this is Linux `major.minor` or later. One whose version cannot be read counts as old.
+/// Whether this is Linux `major.minor` or later. An unreadable version counts as old.
 pub(crate) fn is_at_least(major: u32, minor: u32) -> bool {
     // SAFETY: zeroes are a `utsname`, and the call fills it with strings that end in NUL.
     unsafe {

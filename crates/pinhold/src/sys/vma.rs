@@ -8,8 +8,8 @@ use std::os::fd::AsRawFd;
 use super::check;
 use super::descriptor::Kept;
 
-/// Not `/proc/self`, whose list is empty once the main thread has ended.
-pub(crate) const PATH: &str = "/proc/thread-self/maps";
+/// The list in `/proc/self` is empty once the main thread has ended.
+const PATH: &str = "/proc/thread-self/maps";
 
 /// `struct procmap_query`, from Linux 6.11.
 #[derive(Default)]
@@ -35,10 +35,10 @@ const SHARED: u64 = 0x08;
 
 pub(crate) struct Vma {
     pub(crate) range: Range<usize>,
-    /// Not if it can be neither read nor written: a GPU's driver holds its addresses that way, and
-    /// changes what is behind them unseen.
+    /// False for a mapping that can be neither read nor written. A GPU's driver reserves addresses
+    /// that way, and changes the memory behind them without a report.
     pub(crate) private_anonymous: bool,
-    /// Whether it is shared with a file on a block device. Only the list as text says.
+    /// Whether it is shared with a file on a block device. Only the list as text has this.
     pub(crate) writes_to_disk: bool,
 }
 
@@ -71,7 +71,8 @@ impl Maps {
         }
     }
 
-    fn query(&self, address: usize) -> io::Result<Vma> {
+    /// The mapping at `address`. It needs Linux 6.11.
+    pub(crate) fn query(&self, address: usize) -> io::Result<Vma> {
         let size = size_of::<Query>() as u64;
         let mut query = Query { size, address: address as u64, ..Query::default() };
         // SAFETY: the argument has the request's layout, and points to no buffers.
@@ -86,26 +87,20 @@ impl Maps {
             writes_to_disk: false,
         })
     }
-
-    /// The whole mappings that `range` lies in, if all are private and anonymous. Before Linux 6.11
-    /// this reads the list as text, up to the range.
-    pub(crate) fn private_anonymous(&self, range: &Range<usize>) -> Option<Range<usize>> {
-        match self.query(range.start) {
-            Ok(first) => join(range, first, |address| self.query(address).ok()),
-            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => None,
-            Err(_) => from_text(BufReader::new(File::open(PATH).ok()?), range),
-        }
-    }
 }
 
-fn listed_in(text: impl BufRead) -> impl Iterator<Item = Vma> {
+/// All mappings, in order, from the list as text.
+pub(crate) fn all() -> Option<impl Iterator<Item = Vma>> {
+    Some(listed_in(BufReader::new(File::open(PATH).ok()?)))
+}
+
+pub(crate) fn listed_in(text: impl BufRead) -> impl Iterator<Item = Vma> {
     text.split(b'\n').map_while(|line| Vma::parse(&line.ok()?))
 }
 
 /// The mappings that touch `range`, cut to it.
 pub(crate) fn within(range: &Range<usize>) -> Option<Vec<Vma>> {
-    let all = listed_in(BufReader::new(File::open(PATH).ok()?));
-    let inside = all.take_while(|vma| vma.range.start < range.end).filter_map(|vma| {
+    let inside = all()?.take_while(|vma| vma.range.start < range.end).filter_map(|vma| {
         let range = vma.range.start.max(range.start)..vma.range.end.min(range.end);
         (!range.is_empty()).then_some(Vma { range, ..vma })
     });
@@ -125,49 +120,4 @@ pub(crate) fn with_flags(wanted: impl Fn(&[&str]) -> bool) -> Option<Vec<Vma>> {
         }
     }
     Some(found)
-}
-
-fn from_text(text: impl BufRead, range: &Range<usize>) -> Option<Range<usize>> {
-    let mut lines = listed_in(text);
-    let mut at = |address| {
-        lines.find(|vma| vma.range.end > address).filter(|vma| vma.range.start <= address)
-    };
-    join(range, at(range.start)?, at)
-}
-
-fn join(
-    range: &Range<usize>,
-    first: Vma,
-    mut at: impl FnMut(usize) -> Option<Vma>,
-) -> Option<Range<usize>> {
-    let (start, mut last) = (first.range.start, first);
-    while last.private_anonymous && last.range.end < range.end {
-        last = at(last.range.end)?;
-    }
-    last.private_anonymous.then_some(start..last.range.end)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_unbroken_private_anonymous_memory_counts() {
-        let text: &[u8] = b"1000-3000 r--p 00000000 fe:00 77    /odd \xff name\n\
-            3000-5000 rw-p 00000000 00:00 0 \n\
-            5000-8000 r--p 00000000 00:00 0     [heap]\n\
-            9000-a000 rw-p 00000000 00:00 0 \n\
-            a000-b000 rw-s 00000000 00:01 0     /SYSV00000000 (deleted)\n\
-            b000-c000 ---p 00000000 00:00 0 \n";
-        for (range, whole) in [
-            (0x3010..0x3020, Some(0x3000..0x5000)),
-            (0x4000..0x5001, Some(0x3000..0x8000)),
-            (0x9000..0xa000, Some(0x9000..0xa000)),
-            (0x2fff..0x3001, None),
-            (0x7000..0x9001, None),
-            (0x9000..0xa001, None),
-            (0xb000..0xb001, None),
-            (0xc000..0xc001, None),
-        ] {
-            assert_eq!(super::from_text(text, &range), whole, "{range:x?}");
-        }
-    }
 }

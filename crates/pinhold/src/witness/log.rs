@@ -5,8 +5,10 @@
 
 use std::ops::Range;
 
+use crate::memory::overlap;
+use crate::runtime::background::Doorbell;
 use crate::sys::sync::atomic::AtomicU64;
-use crate::sys::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::sys::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const LEN: u64 = if cfg!(loom) { 2 } else { 4096 };
 const GRAIN_BITS: u32 = 12;
@@ -15,12 +17,15 @@ const LAP_BITS: u32 = 27;
 /// No witness is kept for memory from here on. `mmap` goes there only when told to.
 pub(super) const ADDRESS_LIMIT: usize = 1 << 48;
 
+/// Rung after an event is added to any log.
+pub(crate) static ENDINGS: Doorbell = Doorbell::new();
+
 /// All zeroes is an empty log.
 #[repr(C)]
 pub(crate) struct Log {
     head: AtomicU64,
-    /// The start and the end of each range. Each word also names its lap, so it vouches for itself
-    /// and can be Relaxed.
+    /// The start and the end of each range. Relaxed: each word also has the number of its lap,
+    /// so a reader can tell a stale word by itself.
     entries: [[AtomicU64; 2]; LEN as usize],
 }
 
@@ -52,11 +57,11 @@ impl Log {
 
     /// Adds an event, from any thread.
     pub(super) fn push(&self, range: Range<usize>) {
-        // AcqRel: a reader that sees this position also sees the witness that was broken before.
-        self.write(self.head.fetch_add(1, AcqRel), range);
+        // Release: a reader that sees this position also sees the seal that was broken before.
+        self.write(self.head.fetch_add(1, Release), range);
     }
 
-    /// Adds an event to a log that has one writer, whose readers so never meet a half-written one.
+    /// Adds an event to a log that has only one writer. Readers then never meet a half-written one.
     pub(super) fn push_alone(&self, range: Range<usize>) {
         // Relaxed: only this thread changes it.
         let position = self.head.load(Relaxed);
@@ -78,8 +83,35 @@ impl Log {
 
     /// Whether it is certain that no event from `position` on touches `range`.
     pub(super) fn spares(&self, range: &Range<usize>, position: u64) -> bool {
-        let apart = |event: Range<usize>| event.end <= range.start || range.end <= event.start;
+        let apart = |event: Range<usize>| !overlap(&event, range);
         (position..self.head()).all(|position| self.get(position).is_ok_and(apart))
+    }
+}
+
+/// How far a reader has swept a log: it has closed each of its regions that earlier events touch.
+pub(crate) struct Swept(AtomicU64);
+
+impl Swept {
+    pub(crate) fn new(position: u64) -> Self {
+        Self(AtomicU64::new(position))
+    }
+
+    /// Calls `sweep` with the position, and stores the one that it returns. Callers take turns.
+    pub(crate) fn advance(&self, sweep: impl FnOnce(u64) -> u64) {
+        // Relaxed: only this changes it. Release: publishes the closing of regions to `spares`.
+        self.0.store(sweep(self.0.load(Relaxed)), Release);
+    }
+
+    /// Whether no event from `since` on touches a region of the reader's. Swept events are skipped,
+    /// because `is_open` says what became of the region through them.
+    pub(super) fn spares(
+        &self,
+        log: &Log,
+        (range, since): (&Range<usize>, u64),
+        is_open: impl FnOnce() -> bool,
+    ) -> bool {
+        // Acquire: pairs with `advance`.
+        log.spares(range, since.max(self.0.load(Acquire))) && is_open()
     }
 }
 

@@ -4,70 +4,36 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
-use std::{io, ptr, thread};
+use std::{io, ptr};
 
-use super::log::{ADDRESS_LIMIT, Log};
-use super::{ENDINGS, NoWitness, Probe};
-use crate::memory::map_count::{self, Step};
+use super::log::{ADDRESS_LIMIT, ENDINGS};
+use super::reports::Reports;
+use crate::memory::mappings::{self, Step};
 use crate::memory::remaps;
+use crate::runtime::background;
 use crate::runtime::callback::say;
 use crate::runtime::fork::PerProcess;
-use crate::runtime::{background, barrier};
-use crate::sys::sync::atomic::{AtomicU64, fence};
-use crate::sys::sync::{lock, yield_now};
+use crate::sys::sync::lock;
 use crate::sys::uffd::{self, Message, Userfaultfd};
 use crate::sys::vma::Maps;
 
-/// The probe's answer covers all watched memory, so it may never be clear while others unmap.
-const PROBES: u32 = 8;
-/// How long a hit waits for the monitor to note events that it has read.
-const PATIENCE: Duration = Duration::from_millis(50);
-
-/// The events that the monitor has read.
-pub(crate) struct Reports {
-    /// Odd from before the monitor reads events until it has logged them.
-    round: AtomicU64,
-    pub(crate) log: Log,
+/// Why memory has no witness.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NoWitness {
+    NotPrivate,
+    NoUserfaultfd,
+    WatchRefused,
+    Unsettled,
 }
 
-impl Reports {
-    pub(super) fn new() -> Self {
-        Self { round: AtomicU64::new(0), log: Log::new() }
-    }
+/// The probe of one request, which is made once however many regions are looked at.
+#[derive(Default)]
+pub(crate) struct Probe(Option<bool>);
 
-    /// The monitor's side. Reading an event lets its thread go on, and makes the probe clear.
-    pub(super) fn note<I: Iterator<Item = Range<usize>>>(&self, read: impl FnOnce() -> I) {
-        // Relaxed, with the fence: whoever the read lets go on sees the odd round.
-        self.round.fetch_add(1, Relaxed);
-        barrier::full();
-        read().for_each(|range| self.log.push_alone(range));
-        // Release: publishes the log to `settle`.
-        self.round.fetch_add(1, Release);
-    }
-
-    /// Whether every change that was made before this call is in the log by its end.
-    pub(super) fn settle(&self, nothing_unreported: impl Fn() -> bool) -> bool {
-        let probe_again = |_| {
-            yield_now();
-            nothing_unreported()
-        };
-        if !nothing_unreported() && !(1..PROBES).any(probe_again) {
-            return false;
-        }
-        // Pairs with the fence in `note`. The kernel reads its count with no ordering of its own.
-        fence(Acquire);
-        // Acquire: pairs with `note`. Later rounds are for later changes, so we wait for this one.
-        let round = self.round.load(Acquire);
-        let mut since = None;
-        while round % 2 == 1 && self.round.load(Acquire) == round {
-            match since.get_or_insert_with(Instant::now).elapsed() {
-                waited if cfg!(loom) || waited < PATIENCE / 500 => yield_now(),
-                waited if waited < PATIENCE => thread::sleep(PATIENCE / 1000),
-                _ => return false,
-            }
-        }
-        true
+impl Probe {
+    /// Whether the monitor's log has every change from before the request.
+    pub(crate) fn is_clear(&mut self, monitor: &Monitor) -> bool {
+        *self.0.get_or_insert_with(|| monitor.settle())
     }
 }
 
@@ -82,15 +48,15 @@ pub(crate) struct Monitor {
 #[derive(Default)]
 struct Startup {
     monitor: OnceLock<&'static Monitor>,
-    /// Held while one is started. True once that has failed for good.
+    /// Locked while a monitor is started. It is true once starting has failed for good.
     refused: Mutex<bool>,
 }
 
 static STARTUP: PerProcess<Startup> = PerProcess::new();
-/// Null or leaked. Release and Acquire publish it. One that a child misses only stays open there.
+/// The monitor whose descriptors a forked child closes. Release and Acquire publish it.
 static TO_CLOSE: AtomicPtr<Monitor> = AtomicPtr::new(ptr::null_mut());
 
-/// If only a child had the userfaultfd, every watched `munmap` in the parent would hang.
+/// A child must not keep the userfaultfd open: if the parent closed its own, its `munmap`s would hang.
 extern "C" fn close_in_child() {
     // SAFETY: the inherited monitor is leaked, and the child never uses it.
     unsafe {
@@ -199,12 +165,13 @@ impl Monitor {
         if !probe.is_clear(self) {
             return Err(NoWitness::Unsettled);
         }
-        if !map_count::allows(Step::Watch) {
+        if !mappings::allows(Step::Watch) {
             return Err(NoWitness::WatchRefused);
         }
         // Another thread may change the rest of the mapping between the two steps.
         for _ in 0..3 {
-            let whole = self.maps.private_anonymous(range).filter(|_| range.end <= ADDRESS_LIMIT);
+            let whole = mappings::private_anonymous(&self.maps, range)
+                .filter(|_| range.end <= ADDRESS_LIMIT);
             if self.events.watch(&whole.ok_or(NoWitness::NotPrivate)?).is_ok() {
                 return Ok(self.reports.log.head());
             }

@@ -6,118 +6,33 @@
 //! address inside it, we look back to the last multiple of 256 KiB, where any range that crosses
 //! has left a signpost to its start.
 //!
-//! The hooks library compiles this file too, so it uses nothing else of this crate.
+//! The hooks library compiles this file too, so it uses nothing of this crate but `seal.rs`.
 
 use std::ops::Range;
 use std::ptr;
-#[cfg(not(loom))]
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-#[cfg(loom)]
-use loom::sync::atomic::AtomicU64;
+use super::seal::{RangeEntry, SHORTEST, Seal};
 
 /// Nothing is tracked from this address on.
 pub(super) const ADDRESS_LIMIT: usize = 1 << 48;
-/// Shorter ranges are not tracked.
-pub(super) const SHORTEST: usize = 4096;
-/// Nor are longer ones, whose signposts would take long to write.
+/// Longer ranges are not tracked, because their signposts would take long to write.
 pub(super) const LONGEST: usize = 1 << 40;
 
 pub(super) const STRETCH: usize = 64 * SHORTEST;
 pub(super) const LEAF_SPAN: usize = 1 << 30;
 
-pub(super) const TRACKED: u64 = 1;
-/// A cache relies on this life of the entry. Without `TRACKED`, a thread is filling the entry.
-pub(super) const RELIED_ON: u64 = 2;
-pub(super) const GENERATION: u64 = 4;
-
-/// Says whether a tracked range is still the one that it was. A word never has a value twice.
-#[derive(Clone, Copy)]
-pub(crate) struct Seal {
-    pub(crate) word: &'static AtomicU64,
-    pub(crate) value: u64,
-}
-
-impl Seal {
-    #[inline(always)]
-    pub(crate) fn is_intact(self) -> bool {
-        // Acquire: pairs with `Entry::end`. Whoever got the address after a free comes after that.
-        self.word.load(Acquire) == self.value
-    }
-}
-
-/// All zeroes is an empty entry.
-#[derive(Default)]
 #[repr(C)]
-pub(super) struct Entry {
-    pub(super) state: AtomicU64,
-    /// The range's length, and below that its offset in these 4 KiB.
-    extent: AtomicU64,
-}
-
-impl Entry {
-    /// The range, for an entry whose 4 KiB have the address `near`.
-    #[inline]
-    pub(super) fn range(&self, near: usize) -> Range<usize> {
-        // Acquire: whoever reads a later life's extent also sees that the state has changed.
-        let extent = self.extent.load(Acquire) as usize;
-        let start = near - near % SHORTEST + extent % SHORTEST;
-        start..start + extent / SHORTEST
-    }
-
-    #[inline]
-    pub(super) fn begin(&self, range: &Range<usize>) -> bool {
-        let claim = |state| (state % GENERATION == 0).then_some(state | RELIED_ON);
-        // Acquire: comes after the last life's end.
-        let Ok(state) = self.state.fetch_update(Acquire, Relaxed, claim) else { return false };
-        // Release, both: see `range` and `seal`.
-        self.extent.store((range.len() * SHORTEST + range.start % SHORTEST) as u64, Release);
-        self.state.store(state | TRACKED, Release);
-        true
-    }
-
-    /// Ends the range that starts at `start`. Returns it if a cache has to hear of that.
-    #[inline]
-    pub(super) fn end(&self, start: usize) -> Option<Range<usize>> {
-        // Acquire: pairs with `begin`.
-        let tracked = self.state.load(Acquire) & TRACKED != 0;
-        let range = tracked.then(|| self.range(start)).filter(|range| range.start == start)?;
-        let next =
-            |state| (state & TRACKED != 0).then_some(state - state % GENERATION + GENERATION);
-        // AcqRel: either this sees a seal's mark, or that seal's exchange fails.
-        let last = self.state.fetch_update(AcqRel, Relaxed, next).ok()?;
-        (last & RELIED_ON != 0).then_some(range)
-    }
-
-    /// The entry's range and a seal on it, if it has all of `wanted`.
-    pub(super) fn seal(
-        &'static self,
-        near: usize,
-        wanted: &Range<usize>,
-    ) -> Option<(Range<usize>, Seal)> {
-        let mut range = 0..0;
-        // Acquire: pairs with `begin`. The exchange succeeds only if the extent that was read
-        // belongs to this life. Release: keeps that read before it.
-        let marked = self.state.fetch_update(AcqRel, Acquire, |state| {
-            range = (state & TRACKED != 0).then(|| self.range(near))?;
-            (range.start <= wanted.start && wanted.end <= range.end).then_some(state | RELIED_ON)
-        });
-        Some((range, Seal { word: &self.state, value: marked.ok()? | RELIED_ON }))
-    }
-}
-
-#[repr(C)]
-pub(super) struct Leaf {
-    entries: [Entry; LEAF_SPAN / SHORTEST],
-    /// Relaxed hints, which are never cleared: the entry that one leads to is checked.
+pub(super) struct RangeLeaf {
+    entries: [RangeEntry; LEAF_SPAN / SHORTEST],
+    /// Relaxed: signposts are hints and are never cleared, so the entry that one leads to is checked.
     signposts: [AtomicUsize; LEAF_SPAN / STRETCH],
 }
 
-impl Leaf {
+impl RangeLeaf {
     #[inline(always)]
-    pub(super) fn entry(&self, address: usize) -> &Entry {
+    pub(super) fn entry(&self, address: usize) -> &RangeEntry {
         &self.entries[address % LEAF_SPAN / SHORTEST]
     }
 
@@ -126,8 +41,7 @@ impl Leaf {
     }
 }
 
-/// A `T` in pages that are mapped at first need and never unmapped. Only those that are touched
-/// take memory.
+/// A `T` in pages that are mapped at first need and never unmapped. Untouched pages take no memory.
 #[repr(transparent)]
 pub(super) struct OnDemand<T>(AtomicPtr<T>);
 
@@ -173,11 +87,11 @@ impl<T: Sync> OnDemand<T> {
 
 /// All zeroes is an empty table.
 #[repr(C)]
-pub(super) struct Ranges([OnDemand<Leaf>; ADDRESS_LIMIT / LEAF_SPAN]);
+pub(super) struct RangeTable([OnDemand<RangeLeaf>; ADDRESS_LIMIT / LEAF_SPAN]);
 
-impl Ranges {
+impl RangeTable {
     #[inline(always)]
-    pub(super) fn leaf(&self, address: usize) -> Option<&'static Leaf> {
+    pub(super) fn leaf(&self, address: usize) -> Option<&'static RangeLeaf> {
         self.0.get(address / LEAF_SPAN)?.get()
     }
 
@@ -200,7 +114,7 @@ impl Ranges {
         true
     }
 
-    /// Ends the range that starts at `start`, if there is one. Returns it if a cache relies on it.
+    /// Ends the range that starts at `start`, if there is one. Returns it if it was sealed.
     #[inline]
     pub(super) fn remove(&self, start: usize) -> Option<Range<usize>> {
         self.leaf(start)?.entry(start).end(start)

@@ -1,13 +1,12 @@
-//! Tracking: memory whose owner says so before it is freed. One tracker serves all caches, and the
-//! hooks library adds what it sees.
+//! Tracking: memory whose owner says so before it is freed. One tracker serves the process.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::log::{self, Log};
-use super::ranges::{ADDRESS_LIMIT, OnDemand, Ranges, SHORTEST, Seal};
-use super::{ENDINGS, hooks};
+use super::log::{self, ENDINGS, Log};
+use super::ranges::{ADDRESS_LIMIT, OnDemand, RangeTable};
+use super::seal::{SHORTEST, Seal};
 use crate::memory::remaps;
 use crate::{Error, ErrorKind, Result};
 
@@ -16,11 +15,11 @@ const _: () = assert!(ADDRESS_LIMIT <= log::ADDRESS_LIMIT, "the log can name eve
 /// All zeroes is an empty tracker.
 #[repr(C)]
 pub(crate) struct Tracker {
-    /// The ranges that ended while a cache relied on them.
+    /// The ranges that ended while they were sealed.
     pub(crate) log: Log,
-    heap: Ranges,
-    /// Apart from the heap's, because a declared range may be a heap block or a part of one.
-    declared: Ranges,
+    heap: RangeTable,
+    /// These are kept apart from the heap's, because a declared range may be a heap block or a part of one.
+    declared: RangeTable,
 }
 
 // SAFETY: zeroes are an empty log and empty tables.
@@ -33,10 +32,8 @@ impl Tracker {
     }
 
     /// A tracked range that has all of `wanted`, and a seal on it.
-    pub(crate) fn seal(wanted: &Range<usize>) -> Option<(Range<usize>, Seal)> {
-        let own =
-            Self::get().and_then(|own| own.declared.seal(wanted).or_else(|| own.heap.seal(wanted)));
-        own.or_else(|| hooks::seal(wanted))
+    pub(super) fn seal(wanted: &Range<usize>) -> Option<(Range<usize>, Seal)> {
+        Self::get().and_then(|own| own.declared.seal(wanted).or_else(|| own.heap.seal(wanted)))
     }
 
     /// Makes sure that there is a log for [`Tracker::report`].
@@ -44,7 +41,7 @@ impl Tracker {
         TRACKER.get_or_map().is_some()
     }
 
-    /// Tells the caches that a seal on `range` was broken. It neither allocates, locks nor waits.
+    /// Logs that a seal on `range` was broken. It neither allocates, locks nor waits.
     pub(super) fn report(range: Range<usize>) {
         if let Some(tracker) = Self::get() {
             tracker.log.push(range);
@@ -53,14 +50,14 @@ impl Tracker {
     }
 
     #[inline]
-    fn track(table: impl FnOnce(&Self) -> &Ranges, start: *const u8, len: usize) -> bool {
+    fn track(table: impl FnOnce(&Self) -> &RangeTable, start: *const u8, len: usize) -> bool {
         let range = start.addr()..start.addr().saturating_add(len);
         TRACKER.get_or_map().is_some_and(|tracker| table(tracker).insert(range))
     }
 
     /// It runs inside `free`, so it neither allocates, locks nor waits.
     #[inline]
-    fn untrack(table: impl FnOnce(&Self) -> &Ranges, start: usize, may_remap: bool) {
+    fn untrack(table: impl FnOnce(&Self) -> &RangeTable, start: usize, may_remap: bool) {
         if let Some(range) = Self::get().and_then(|tracker| table(tracker).remove(start)) {
             may_remap.then(remaps::note);
             Self::report(range);

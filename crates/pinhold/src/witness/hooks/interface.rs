@@ -17,15 +17,15 @@ pub(crate) const REMAPS: &CStr = c"pinhold_hooks_remaps_v1";
 /// one listener again changes nothing.
 pub(crate) type Connect = extern "C" fn(Listener, reason: &mut *const c_char) -> Option<Sealer>;
 
-/// Is told of a range after its seal was broken. It runs inside `free` and `munmap`, so it must not
-/// allocate, lock, map or unmap.
+/// The hooks call a listener with a range after they broke its seal. It runs inside `free` and
+/// `munmap`, so it must not allocate, lock, map or unmap.
 pub(crate) type Listener = extern "C" fn(start: usize, end: usize);
 
 /// Seals the memory from `start` to `end`, if the hooks track all of it.
-pub(crate) type Sealer = extern "C" fn(start: usize, end: usize) -> Sealed;
+pub(crate) type Sealer = extern "C" fn(start: usize, end: usize) -> RawSeal;
 
 #[repr(C)]
-pub(crate) struct Sealed {
+pub(crate) struct RawSeal {
     /// An atomic that is never unmapped, or null if the memory is not tracked. While an acquiring
     /// load of it gives `value`, the memory has the pages that it had. It has no value twice.
     pub(crate) word: *const u64,

@@ -8,14 +8,15 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 use std::{mem, ptr};
 
-use super::{Seal, Tracker};
+use super::seal::Seal;
+use super::tracker::Tracker;
 use crate::memory::remaps;
 use crate::runtime::callback::say;
-use interface::{CONNECT, Connect, REMAPS, Sealed, Sealer};
+use interface::{CONNECT, Connect, REMAPS, RawSeal, Sealer};
 
-/// A range of the hooks' that has all of `wanted`, and a seal on it.
+/// A range that the hooks track and that has all of `wanted`, and a seal on it.
 pub(super) fn seal(wanted: &Range<usize>) -> Option<(Range<usize>, Seal)> {
-    let Sealed { word, value, start, end } = sealer()(wanted.start, wanted.end);
+    let RawSeal { word, value, start, end } = sealer()(wanted.start, wanted.end);
     // SAFETY: it is null, or an atomic that stays. Under loom there are no hooks.
     let word = unsafe { word.cast::<crate::sys::sync::atomic::AtomicU64>().as_ref() };
     if word.is_none() && value != 0 {
@@ -54,8 +55,8 @@ fn sealer() -> Sealer {
     })
 }
 
-extern "C" fn seal_nothing(_: usize, _: usize) -> Sealed {
-    Sealed { word: ptr::null(), value: 0, start: 0, end: 0 }
+extern "C" fn seal_nothing(_: usize, _: usize) -> RawSeal {
+    RawSeal { word: ptr::null(), value: 0, start: 0, end: 0 }
 }
 
 extern "C" fn listen(start: usize, end: usize) {
@@ -71,7 +72,7 @@ fn connect() -> Option<Sealer> {
     let count =
         unsafe { libc::dlsym(libc::RTLD_DEFAULT, REMAPS.as_ptr()).cast::<AtomicU64>().as_ref() };
     count.into_iter().for_each(remaps::include);
-    // The hooks call `listen` for good, which building the cache has allowed for.
+    // The hooks call `listen` for good, so the caller has made this library stay loaded.
     let connect = connect.filter(|_| Tracker::prepare());
     // SAFETY: it only clears this thread's last error, which the program must not take for its own.
     unsafe { libc::dlerror() };

@@ -1,0 +1,176 @@
+//! Hits, which take no lock and never call the registrar.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::domain::{AddressTableView, DomainCore, RawHold, Region};
+use crate::memory::hazard::{HazardPointer, HazardRecord};
+use crate::memory::per_thread::{Current, RowView, ThreadTable};
+use crate::sys::sync::Padded;
+use crate::witness::{Probe, Witness};
+use crate::{Access, Error, Result};
+
+const OWNED: usize = 0;
+const TRACKED: usize = 1;
+const WATCHED: usize = 2;
+
+/// Hits by witness. Relaxed: they are statistics.
+type HitCounts = [AtomicU64; 3];
+
+/// All that one thread needs for a hit, in a line of its own.
+#[repr(C, align(128))]
+struct HitRecord {
+    /// The hazard pointer that the thread used last, which is most likely free again.
+    hazard: Cell<&'static HazardPointer>,
+    /// The scopes whose regions serve: the domain's at `OWNED`, and the cache's at `TRACKED`.
+    scopes: [u64; 2],
+    hits: HitCounts,
+    hazards: &'static HazardRecord,
+}
+
+impl HitRecord {
+    #[inline(always)]
+    fn count(&self, witness: usize) {
+        // Only this thread writes the counter, so it needs no atomic addition.
+        self.hits[witness].store(self.hits[witness].load(Relaxed) + 1, Relaxed);
+    }
+
+    #[inline(always)]
+    fn hit(
+        &self,
+        region: &'static Region,
+        range: &Range<usize>,
+        access: Access,
+    ) -> Attempt<RawHold> {
+        let hazard =
+            Some(self.hazard.get()).filter(|hazard| hazard.target().is_null()).ok_or(None)?;
+        let held = RawHold::hit(region, hazard, range, access)?;
+        // The highest bit tells a cache's number from a domain's, so neither kind needs a branch.
+        let scope = held.scope();
+        let witness = (scope >> 63) as usize;
+        if scope != self.scopes[witness] {
+            return Err(Some(held));
+        }
+        self.count(witness);
+        Ok(held)
+    }
+}
+
+/// The two tables that a hit starts from. Each handle has a copy, which spares it a load for each.
+#[derive(Clone, Copy)]
+pub(super) struct Shortcut {
+    records: RowView<HitRecord>,
+    table: AddressTableView,
+}
+
+impl Shortcut {
+    /// The hot path. It writes only the calling thread's hazard pointer and counter.
+    ///
+    /// # Safety
+    ///
+    /// The [`HitPath`] that it came from lives.
+    #[inline(always)]
+    pub(super) unsafe fn hit(&self, range: &Range<usize>, access: Access) -> Attempt<RawHold> {
+        // SAFETY: the `HitPath` keeps both tables, and the records.
+        let (record, region) = unsafe {
+            (self.records.get(Current::get()).ok_or(None)?.as_ref(), self.table.only(range))
+        };
+        record.hit(region.ok_or(None)?, range, access)
+    }
+}
+
+/// A hit, or else a hold that does not serve, which is only to be dropped.
+pub(super) type Attempt<T> = Result<T, Option<T>>;
+
+/// What a cache's hits need.
+#[repr(align(128))] // Hits read it, so it must not share a line with an `Arc`'s counts.
+pub(super) struct HitPath {
+    records: ThreadTable<HitRecord>,
+    domain: Arc<DomainCore>,
+    /// The scope of the cache's entries.
+    scope: u64,
+    /// The hits of threads that have no record.
+    other_hits: Padded<HitCounts>,
+}
+
+impl HitPath {
+    pub(super) fn new(domain: &Arc<DomainCore>, scope: u64) -> Result<Self> {
+        let records = ThreadTable::new().map_err(|error| Error::no_memory("a cache", &error))?;
+        Ok(Self { records, domain: domain.clone(), scope, other_hits: Padded::default() })
+    }
+
+    #[inline(always)]
+    fn record(&self) -> Option<&HitRecord> {
+        // SAFETY: records live until `self` is dropped.
+        self.records.get(Current::get()).map(|record| unsafe { record.as_ref() })
+    }
+
+    fn record_or_new(&self) -> Option<&HitRecord> {
+        self.record().or_else(|| {
+            // A thread that has hazard pointers has an index.
+            let hazards = HazardRecord::of_this_thread()?;
+            let scopes = [self.domain.id, self.scope];
+            let hazard = Cell::new(hazards.free()?);
+            let record = HitRecord { hazard, scopes, hits: HitCounts::default(), hazards };
+            self.records.set(Current::get(), NonNull::from(Box::leak(Box::new(record))));
+            self.record()
+        })
+    }
+
+    pub(super) fn shortcut(&self) -> Shortcut {
+        Shortcut { records: self.records.view(), table: self.domain.table.view() }
+    }
+
+    /// The hits that the hot path leaves only because the thread's last hazard pointer is taken, or
+    /// because the table has a chain to follow.
+    pub(super) fn try_again(&self, range: &Range<usize>, access: Access) -> Option<RawHold> {
+        let record = self.record()?;
+        record.hazard.set(record.hazards.free()?);
+        record.hit(self.domain.table.first_covering(range)?, range, access).ok()
+    }
+
+    /// Every other hit: watched and remote ones, and those that must set the reference bit.
+    pub(super) fn find(
+        &self,
+        range: &Range<usize>,
+        access: Access,
+        probe: &mut Probe,
+    ) -> Option<RawHold> {
+        let witness = |held: &RawHold| match held.witness() {
+            None => OWNED,
+            Some(Witness::Tracked(_)) => TRACKED,
+            Some(Witness::Watched { .. }) => WATCHED,
+        };
+        let held = self.domain.find(range, |held| {
+            [self.scope, self.domain.id].contains(&held.scope())
+                // Memory that has become tracked is worth one miss, for fast hits from then on.
+                && (witness(held) != WATCHED || Witness::seal(range).is_none())
+                && held.serves(range, access, probe)
+        })?;
+        match self.record_or_new() {
+            Some(record) => record.count(witness(&held)),
+            None => drop(self.other_hits[witness(&held)].fetch_add(1, Relaxed)),
+        }
+        Some(held)
+    }
+
+    /// All hits so far: on owned, tracked and watched memory.
+    pub(super) fn hits(&self) -> [u64; 3] {
+        // SAFETY: records live until `self` is dropped, and this touches only their atomics.
+        let all = || self.records.iter().map(|record| unsafe { &(*record.as_ptr()).hits });
+        let total =
+            |kind: usize| all().chain([&self.other_hits.0]).map(|it| it[kind].load(Relaxed)).sum();
+        [OWNED, TRACKED, WATCHED].map(total)
+    }
+}
+
+impl Drop for HitPath {
+    fn drop(&mut self) {
+        // SAFETY: each came from a box, and nobody else has the cache any more.
+        self.records.iter().for_each(|record| drop(unsafe { Box::from_raw(record.as_ptr()) }));
+    }
+}

@@ -1,0 +1,222 @@
+//! The two ways to keep a region: by a count in it, and by a hazard pointer of the calling thread.
+
+use std::ops::{Deref, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use super::device::{Device, Pinned};
+use super::region::{Body, Region, SLOW, access_flags};
+use crate::memory::hazard::{HazardPointer, HazardRecord, LIVE, Life, READY, Scan};
+use crate::memory::recency::Resident;
+use crate::sys::out_of_line;
+use crate::witness::{Probe, Witness};
+use crate::{Access, Error, ErrorKind, Result};
+
+/// Keeps a region by a count in it.
+pub(crate) struct Share(RawHold);
+
+impl Share {
+    /// Makes a region of `pinned`, for all users of the domain. Its owner keeps the memory mapped.
+    /// It is not in the table, and allows no other holds yet.
+    pub(crate) fn new(device: &Arc<Device>, pinned: Pinned, tag: usize) -> Self {
+        Self::of(Region::begin(Body::new(device, pinned, tag, None), device.id))
+    }
+
+    /// The same, for memory whose end `witness` reports. The region belongs to `scope`.
+    pub(crate) fn witnessed(device: &Arc<Device>, pinned: Pinned, by: Witness, scope: u64) -> Self {
+        Self::of(Region::begin(Body::new(device, pinned, 0, Some(by)), scope))
+    }
+
+    fn of(region: &'static Region) -> Self {
+        Self(RawHold { region, hazard: None })
+    }
+
+    pub(crate) fn try_new(region: &'static Region) -> Option<Self> {
+        region.life.try_share().then(|| Self::of(region))
+    }
+
+    /// Whether nothing seems to keep the region but the `own` shares that the caller has.
+    pub(crate) fn seems_idle(&self, own: u64, scan: &Scan) -> bool {
+        self.life.shares() == own && !scan.saw(&self.life)
+    }
+
+    /// Lets go of regions that have left the table. Each ends now, or with its last hold. This
+    /// calls the registrar, so the caller holds no lock. The error is the first reason why a region
+    /// is still registered.
+    pub(crate) fn retire(shares: Vec<Self>) -> Result<()> {
+        Life::retire(shares.iter().map(|share| &share.life), || {
+            let scan = Scan::now();
+            move |life| scan.saw(life)
+        });
+        let end = |share: Self| unshare(std::mem::ManuallyDrop::new(share).region());
+        // Every share is given back, also after an error.
+        shares.into_iter().map(end).fold(Ok(()), Result::and)
+    }
+}
+
+impl Clone for Share {
+    fn clone(&self) -> Self {
+        self.life.share_again();
+        Self::of(self.region())
+    }
+}
+
+impl Deref for Share {
+    type Target = RawHold;
+
+    fn deref(&self) -> &RawHold {
+        &self.0
+    }
+}
+
+impl From<Share> for RawHold {
+    fn from(share: Share) -> Self {
+        share.0
+    }
+}
+
+impl Resident for Share {
+    fn place(&self) -> &AtomicU64 {
+        &self.body().place
+    }
+
+    fn bytes(&self) -> usize {
+        self.cost()
+    }
+
+    fn take_recent(&self) -> bool {
+        self.life.take_recent()
+    }
+}
+
+/// A hold without the registrar's type. It keeps a region by a hazard pointer or by a count.
+pub(crate) struct RawHold {
+    region: &'static Region,
+    hazard: Option<&'static HazardPointer>,
+}
+
+impl RawHold {
+    /// Keeps `region` if it is live, and marks it as recently used. `record` is the caller's own.
+    pub(super) fn new(
+        region: &'static Region,
+        record: Option<&'static HazardRecord>,
+    ) -> Option<Self> {
+        let Some(hazard) = record.and_then(HazardRecord::free) else {
+            return Share::try_new(region).inspect(|_| region.life.set_recent()).map(Self::from);
+        };
+        hazard.protect_and_mark(&region.life).then_some(Self { region, hazard: Some(hazard) })
+    }
+
+    /// The hot path: keeps `region` through the free `hazard`, and succeeds if the region serves
+    /// `access` to `range` with no further check. The caller still checks the region's scope. The
+    /// hold in the error is only to be dropped.
+    #[inline(always)]
+    pub(crate) fn hit(
+        region: &'static Region,
+        hazard: &'static HazardPointer,
+        range: &Range<usize>,
+        access: Access,
+    ) -> Result<Self, Self> {
+        let wanted = READY | access_flags(access);
+        let looked_at = wanted | SLOW | access_flags(Access::RELAXED_ORDERING);
+        let word = hazard.protect(&region.life);
+        let held = Self { region, hazard: Some(hazard) };
+        let serves = word & looked_at == wanted
+            && region.covers(range)
+            // SAFETY: the word says that the region is live, and the hazard pointer keeps it so.
+            && unsafe { region.seal() }.is_intact();
+        if serves { Ok(held) } else { Err(held) }
+    }
+
+    /// Whether the region may be given out for `access` to `range`, which it covers. This is the
+    /// whole rule, of which [`RawHold::hit`] checks the common case.
+    pub(crate) fn serves(&self, range: &Range<usize>, access: Access, probe: &mut Probe) -> bool {
+        let own = self.access();
+        let Some(witness) = self.witness() else {
+            // The region's owner chose its ordering.
+            return (own | Access::RELAXED_ORDERING).contains(access);
+        };
+        let exact = own == access && self.range() == *range;
+        (exact || !own.is_remote() && own.can_stand_in_for(access))
+            && witness.vouches_for(&self.range(), probe, || self.life.load() & LIVE != 0)
+    }
+
+    #[inline(always)]
+    pub(crate) fn region(&self) -> &'static Region {
+        self.region
+    }
+
+    fn body(&self) -> &Body {
+        // SAFETY: `self` keeps the region, and so its body.
+        unsafe { self.region.body() }
+    }
+
+    pub(crate) fn tag(&self) -> usize {
+        self.body().tag
+    }
+
+    pub(super) fn domain(&self) -> u64 {
+        self.body().device.id
+    }
+
+    pub(crate) fn witness(&self) -> Option<&Witness> {
+        self.body().witness.as_ref()
+    }
+
+    pub(crate) fn first_byte(&self) -> NonNull<u8> {
+        self.body().pinned.start
+    }
+
+    /// What the region costs against the budget.
+    pub(crate) fn cost(&self) -> usize {
+        self.body().pinned.cost()
+    }
+}
+
+impl Deref for RawHold {
+    type Target = Region;
+
+    #[inline(always)]
+    fn deref(&self) -> &Region {
+        self.region
+    }
+}
+
+impl Drop for RawHold {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.hazard {
+            Some(hazard) if !hazard.release(&self.region.life) => {}
+            hazard => {
+                out_of_line();
+                if hazard.is_some() { settle(self.region) } else { drop_share(self.region) }
+            }
+        }
+    }
+}
+
+// A drop has nobody to give an error to. `Device::unpin` logs and counts it.
+
+#[cold]
+fn settle(region: &'static Region) {
+    if region.life.settle(|| Scan::finds(&region.life)) {
+        // SAFETY: the protocol has chosen this thread.
+        let _ = unsafe { region.end() };
+    }
+}
+
+#[inline(never)]
+fn drop_share(region: &'static Region) {
+    let _ = unshare(region);
+}
+
+fn unshare(region: &'static Region) -> Result<()> {
+    const STILL_HELD: Error = Error::fixed(&(
+        ErrorKind::Busy,
+        "the region is still held, so it is not deregistered yet. It takes no new holds, and ends \
+         when the last one is dropped.",
+    ));
+    // SAFETY: the protocol has chosen this thread.
+    if region.life.unshare() { unsafe { region.end() } } else { Err(STILL_HELD) }
+}
