@@ -23,7 +23,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("pinhold needs 64-bit Linux");
 
-// Layers, lowest first. Each imports only from those above it in this list.
+// Layers, lowest first. Each imports only from earlier ones, which `cargo xtask test layers` checks.
 mod error;
 mod size;
 mod snapshot;

@@ -13,10 +13,8 @@ pub(crate) fn memlock() -> Option<usize> {
 fn may_ignore_memlock() -> bool {
     const CAP_IPC_LOCK: u32 = 14;
     const FIRST_USER_NAMESPACE: &str = "user:[4026531837]";
-    let status = fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-    let capabilities = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let capabilities = crate::sys::status_field("CapEff:");
+    let capabilities = capabilities.and_then(|set| u64::from_str_radix(&set, 16).ok());
     // A kernel without user namespaces has no such link.
     let in_first = fs::read_link("/proc/self/ns/user")
         .map_or(true, |link| link == Path::new(FIRST_USER_NAMESPACE));

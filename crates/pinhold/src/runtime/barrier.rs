@@ -31,15 +31,16 @@ fn membarrier(command: libc::c_int) -> bool {
 
 /// Whether a hot path may start to rely on [`light`]. A path that has started may always go on.
 pub(crate) fn is_asymmetric() -> bool {
-    // Acquire and AcqRel: whoever reads `OFFERED` comes after the registration with the kernel.
     if cfg!(loom) {
         return true;
     }
-    if MEMBARRIER.load(Ordering::Acquire) == UNKNOWN {
+    // Relaxed: the load at the end decides.
+    if MEMBARRIER.load(Ordering::Relaxed) == UNKNOWN {
         let works = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
             && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
         let answer = if works { OFFERED } else { REFUSED };
-        let set = MEMBARRIER.compare_exchange(UNKNOWN, answer, Ordering::AcqRel, Ordering::Acquire);
+        let set =
+            MEMBARRIER.compare_exchange(UNKNOWN, answer, Ordering::Release, Ordering::Relaxed);
         if set.is_ok() && !works {
             say!(
                 Info,
@@ -47,6 +48,7 @@ pub(crate) fn is_asymmetric() -> bool {
             );
         }
     }
+    // Acquire and Release: a thread that reads `OFFERED` comes after the registration.
     MEMBARRIER.load(Ordering::Acquire) == OFFERED
 }
 
@@ -68,8 +70,8 @@ pub(crate) fn full() {
 /// The rare side's half.
 pub(crate) fn heavy() {
     full();
-    // Acquire: as in `is_asymmetric`.
-    if !is_asymmetric() && MEMBARRIER.load(Ordering::Acquire) == REFUSED {
+    // Relaxed: `REFUSED` is final, and publishes nothing.
+    if !is_asymmetric() && MEMBARRIER.load(Ordering::Relaxed) == REFUSED {
         return;
     }
     if !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {

@@ -2,10 +2,41 @@
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
+
+type ForkHandler = unsafe extern "C" fn();
+
+/// Handlers for `pthread_atfork`, which are added at first need.
+pub(crate) struct ForkHandlers([Option<ForkHandler>; 3], AtomicBool);
+
+impl ForkHandlers {
+    /// # Safety
+    ///
+    /// The handlers are safe to run around any fork, also twice.
+    pub(crate) const unsafe fn new(
+        before: Option<ForkHandler>,
+        in_parent: Option<ForkHandler>,
+        in_child: ForkHandler,
+    ) -> Self {
+        Self([before, in_parent, Some(in_child)], AtomicBool::new(false))
+    }
+
+    /// This uses no `Once`, which a fork could leave locked. Threads that race each add them.
+    pub(crate) fn add(&self) {
+        let Self([before, in_parent, in_child], added) = self;
+        // Acquire and Release: a thread that reads `true` comes after the handlers were added.
+        if !added.load(Acquire) {
+            // SAFETY: by the contract of `new`.
+            added.store(
+                unsafe { libc::pthread_atfork(*before, *in_parent, *in_child) } == 0,
+                Release,
+            );
+        }
+    }
+}
 
 /// Which process, in a line of forks, made something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,15 +45,9 @@ pub(crate) struct Generation(u64);
 impl Generation {
     /// This process's generation.
     pub(crate) fn current() -> Self {
-        static WATCHING: AtomicBool = AtomicBool::new(false);
-        // No `Once`: a child forked while another thread ran it would wait for ever. Threads that
-        // race here each add the handler, which does no harm.
-        // Acquire and Release: whoever reads `true` comes after the handler was added.
-        if !WATCHING.load(Acquire) {
-            // SAFETY: the handler only touches atomics and a constant thread-local.
-            let added = unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0;
-            WATCHING.store(added, Release);
-        }
+        // SAFETY: the handler only touches atomics and a constant thread-local.
+        static HANDLERS: ForkHandlers = unsafe { ForkHandlers::new(None, None, in_child) };
+        HANDLERS.add();
         // Relaxed: it changes only in a child that has a single thread.
         Self(FORKS.load(Relaxed))
     }
@@ -66,7 +91,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
                 _ => {}
             }
             let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
-            if self.0.compare_exchange(seen, fresh, AcqRel, Acquire).is_err() {
+            if self.0.compare_exchange(seen, fresh, Release, Relaxed).is_err() {
                 // SAFETY: it came from `Box::into_raw` above, and was never shared.
                 drop(unsafe { Box::from_raw(fresh) });
             }

@@ -46,3 +46,25 @@ pub(crate) fn check_within(preemptions: usize, body: impl Fn() + Send + Sync + '
         body();
     });
 }
+
+/// Runs two steps against each other on what `prepare` makes, and then `finish`.
+///
+/// loom remembers only an atomic's last access. If a thread loads a word and then writes it, loom
+/// does not try that write before another thread's earlier load. So each step gets to go first.
+#[cfg(test)]
+pub(crate) fn race<T: Send + Sync + 'static, Made: Into<std::sync::Arc<T>>>(
+    prepare: impl Fn() -> Made + Copy + Send + Sync + 'static,
+    [one, other]: [fn(&T); 2],
+    finish: impl Fn(&T) + Copy + Send + Sync + 'static,
+) {
+    for (first, second) in [(one, other), (other, one)] {
+        check(move || {
+            let shared = prepare().into();
+            let for_second = shared.clone();
+            let thread = loom::thread::spawn(move || second(&for_second));
+            first(&shared);
+            thread.join().unwrap();
+            finish(&shared);
+        });
+    }
+}

@@ -42,6 +42,14 @@ pub(crate) fn soft_limit(resource: u32) -> Option<usize> {
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as usize)
 }
 
+/// The value after `field`, such as `VmLck:`, in the calling thread's status in `/proc`.
+pub(crate) fn status_field(field: &str) -> Option<String> {
+    let status = std::fs::read("/proc/thread-self/status").ok()?;
+    // The thread's name is in there too, and need not be UTF-8.
+    let status = String::from_utf8_lossy(&status);
+    status.lines().find_map(|line| Some(line.strip_prefix(field)?.trim().to_owned()))
+}
+
 /// Turns a system call's -1 into the error in `errno`.
 pub(crate) fn check<T: Copy + Into<i64>>(result: T) -> io::Result<T> {
     if result.into() == -1 { Err(io::Error::last_os_error()) } else { Ok(result) }

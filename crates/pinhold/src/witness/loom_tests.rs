@@ -11,7 +11,7 @@ use super::log::{Log, Swept};
 use super::reports::Reports;
 use super::seal::RangeEntry;
 use crate::memory::hazard::{LIVE, Life};
-use crate::runtime::model::check;
+use crate::runtime::model::{check, race};
 
 const SHORT: Range<usize> = 0x1010..0x3010;
 const LONG: Range<usize> = 0x1020..0x9020;
@@ -69,13 +69,12 @@ fn a_seal_is_for_one_generation_and_its_end_is_reported() {
 /// The hooks search entries that other threads are changing.
 #[test]
 fn a_search_never_finds_the_extent_of_an_earlier_generation() {
-    check(|| {
-        let entry = tracked_entry();
-        entry.end(SHORT.start);
-        let owner = spawn(move || assert!(entry.begin(&LONG)));
-        assert_ne!(entry.range(SHORT.start), Some(SHORT));
-        owner.join().unwrap();
-    });
+    let ended = || Some(tracked_entry()).inspect(|entry| _ = entry.end(SHORT.start)).unwrap();
+    race::<&RangeEntry, _>(
+        ended,
+        [|it| assert!(it.begin(&LONG)), |it| assert_ne!(it.range(SHORT.start), Some(SHORT))],
+        |_| (),
+    );
 }
 
 #[test]
@@ -119,33 +118,30 @@ fn a_sweep_that_reads_a_report_finds_the_seal_broken() {
 
 #[test]
 fn a_log_with_one_writer_has_no_half_written_event() {
-    check(|| {
-        let (written, log) = shared(Log::new());
-        let monitor = spawn(move || written.push_alone(IN_BOTH));
-        assert!(log.head() == 0 || log.get(0).ok() == Some(IN_BOTH));
-        monitor.join().unwrap();
-    });
+    let read = |log: &Log| assert!(log.head() == 0 || log.get(0).ok() == Some(IN_BOTH));
+    race(Log::new, [|log| log.push_alone(IN_BOTH), read], |_| ());
 }
 
 #[test]
 fn a_watched_hit_sees_either_the_event_or_the_sweep() {
-    check(|| {
+    type Watched = (Log, Swept, Life);
+    fn unmapped() -> Watched {
         let (log, life) = (Log::new(), Life::default());
         log.push_alone(SHORT);
         life.begin(0);
         life.open();
-        let (for_sweeper, for_hit) = shared((Swept::new(0), life));
-        let sweeper = spawn(move || {
-            let (swept, life) = &*for_sweeper;
-            swept.advance(|from| {
-                life.close();
-                from + 1
-            });
+        (log, Swept::new(0), life)
+    }
+    fn sweep((log, swept, life): &Watched) {
+        swept.advance(|_| {
+            life.close();
+            log.head()
         });
-        let (swept, life) = &*for_hit;
-        assert!(!swept.spares(&log, (&SHORT, 0), || life.load() & LIVE != 0));
-        sweeper.join().unwrap();
-    });
+    }
+    fn hit((log, swept, life): &Watched) {
+        assert!(!swept.spares(log, (&SHORT, 0), || life.load() & LIVE != 0));
+    }
+    race(unmapped, [sweep, hit], |_| ());
 }
 
 #[test]

@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::seal::{RangeEntry, SHORTEST, Seal};
@@ -75,8 +75,8 @@ impl<T: Sync> OnDemand<T> {
             if start != -1 {
                 libc::syscall(libc::SYS_madvise, start, len, libc::MADV_NOHUGEPAGE);
                 let new = ptr::with_exposed_provenance_mut(start as usize);
-                // AcqRel: pairs with `get`.
-                if self.0.compare_exchange(ptr::null_mut(), new, AcqRel, Acquire).is_err() {
+                // Release: pairs with `get`, which also serves a thread that loses the race.
+                if self.0.compare_exchange(ptr::null_mut(), new, Release, Relaxed).is_err() {
                     libc::syscall(libc::SYS_munmap, start, len);
                 }
             }

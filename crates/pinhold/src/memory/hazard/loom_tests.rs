@@ -98,42 +98,37 @@ impl Object {
 
 type Step = fn(&Object);
 
-/// Runs `owner` beside `others`, and checks that the object has then ended that often.
-fn race(prepare: Step, owner: Step, others: &'static [Step], ends: u32) {
-    model::check_within(4 - others.len(), move || {
-        let object = Arc::new(Object::default());
-        prepare(&object);
-        let spawn = |&step: &Step| {
-            let object = object.clone();
-            thread::spawn(move || step(&object))
-        };
-        let threads: Vec<_> = others.iter().map(spawn).collect();
-        owner(&object);
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
-        assert_eq!(object.ends(), ends);
-    });
+fn prepared(prepare: Step) -> Arc<Object> {
+    let object = Arc::default();
+    prepare(&object);
+    object
+}
+
+/// Runs two steps against each other, and checks that the object has then ended that often.
+fn race(prepare: Step, one: Step, other: Step, ends: u32) {
+    model::race(move || prepared(prepare), [one, other], move |it| assert_eq!(it.ends(), ends));
 }
 
 #[test]
 fn every_kind_of_hold_sees_what_was_published() {
-    race(|_| (), Object::open_and_use, &[|it| it.hit(1)], 0);
-    race(|_| (), Object::open_and_use, &[|it| it.first_hit(1)], 0);
-    race(|_| (), Object::open, &[Object::counted_hold], 0);
+    race(|_| (), Object::open_and_use, |it| it.hit(1), 0);
+    race(|_| (), Object::open_and_use, |it| it.first_hit(1), 0);
+    race(|_| (), Object::open, Object::counted_hold, 0);
 }
 
 #[test]
 fn a_hit_against_retire() {
-    race(Object::open_and_use, Object::retire, &[|it| it.hit(0)], 1);
+    race(Object::open_and_use, Object::retire, |it| it.hit(0), 1);
 }
 
 #[test]
 fn a_first_hit_against_retire() {
-    race(Object::open, Object::retire, &[|it| it.first_hit(0)], 1);
+    race(Object::open, Object::retire, |it| it.first_hit(0), 1);
 }
 
 #[test]
 fn a_counted_hold_against_retire() {
-    race(Object::open_and_use, Object::retire, &[Object::counted_hold], 1);
+    race(Object::open_and_use, Object::retire, Object::counted_hold, 1);
 }
 
 #[test]
@@ -143,7 +138,7 @@ fn two_holders_let_go_of_a_retired_object() {
         (0..2).for_each(|hazard| it.hold(hazard));
         it.retire();
     };
-    race(held_twice, |it| it.read_and_release(0), &[|it| it.read_and_release(1)], 1);
+    race(held_twice, |it| it.read_and_release(0), |it| it.read_and_release(1), 1);
 }
 
 #[test]
@@ -152,25 +147,29 @@ fn a_holder_that_lets_go_sees_the_hazard_pointer_of_another() {
         it.open();
         it.hold(0);
     };
-    race(held, Object::retire, &[|it| it.read_and_release(0)], 1);
+    race(held, Object::retire, |it| it.read_and_release(0), 1);
     let hold_and_retire = |it: &Object| {
         it.hold(1);
         it.retire();
     };
-    race(held, hold_and_retire, &[|it| it.read_and_release(0)], 0);
+    race(held, hold_and_retire, |it| it.read_and_release(0), 0);
 }
 
 /// A hold was sent to another thread, which clears its hazard pointer. The owner sets it anew.
 #[test]
 fn a_hazard_pointer_that_is_used_again_passes_on_its_last_use() {
-    fn reuse(it: &Object) {
-        if it.hazards[0].target().is_null() {
-            it.hazards[0].protect(&Life::default());
-        }
-    }
-    let held = |it: &Object| {
-        it.open();
-        it.hold(0);
-    };
-    race(held, Object::retire, &[|it| it.read_and_release(0), reuse], 1);
+    model::check_within(2, || {
+        let object = prepared(Object::open);
+        object.hold(0);
+        let [for_owner, for_retirer] = [object.clone(), object.clone()];
+        let owner = thread::spawn(move || {
+            if for_owner.hazards[0].target().is_null() {
+                for_owner.hazards[0].protect(&Life::default());
+            }
+        });
+        let retirer = thread::spawn(move || for_retirer.retire());
+        object.read_and_release(0);
+        [owner, retirer].into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!(object.ends(), 1);
+    });
 }

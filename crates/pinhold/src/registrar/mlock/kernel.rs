@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::{env, fs, io};
+use std::{env, io};
 
 use crate::runtime::fork::PerProcess;
 use crate::sys::{check, page_size, vma};
@@ -73,8 +73,5 @@ fn mapped_parts(pages: Range<usize>) -> Vec<Range<usize>> {
 
 /// How many bytes this process has locked.
 pub(super) fn locked_bytes() -> Option<usize> {
-    let status = fs::read("/proc/thread-self/status").ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let size = status.lines().find_map(|line| line.strip_prefix("VmLck:"))?;
-    Some(size.trim().strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
+    Some(crate::sys::status_field("VmLck:")?.strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
 }

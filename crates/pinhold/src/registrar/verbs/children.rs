@@ -7,14 +7,14 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, io};
 
 use super::fork_gate::ForkGate;
 use super::library::{self, RangeCall};
 use crate::memory::placement::huge_pages;
-use crate::runtime::fork::PerProcess;
+use crate::runtime::fork::{ForkHandlers, PerProcess};
 use crate::sys::{page_size, page_span, version, vma};
 
 const UNKNOWN: u8 = 0;
@@ -120,12 +120,8 @@ fn watch_forks() {
     }
     // The gate is made here, so that no handler allocates.
     GATE.get_or_inherit();
-    // A fork could leave a `Once` locked. Threads that race each add the handlers, which
-    // does no harm. Acquire and Release: whoever reads `true` comes after they were added.
-    static WATCHING: AtomicBool = AtomicBool::new(false);
-    if !WATCHING.load(Acquire) {
-        // SAFETY: the handlers touch only atomics and a constant thread-local.
-        let added = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-        WATCHING.store(added == 0, Release);
-    }
+    // SAFETY: the handlers touch only atomics and a constant thread-local, and they nest.
+    static HANDLERS: ForkHandlers =
+        unsafe { ForkHandlers::new(Some(before), Some(in_parent), in_child) };
+    HANDLERS.add();
 }
