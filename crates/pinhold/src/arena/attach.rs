@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use super::Arena;
+use super::opened::Arena;
 use crate::domain::{DomainCore, Need, Order, PinRequest, RawHold, Share, Tenant};
 use crate::memory::hazard::Scan;
 use crate::memory::recency::Clock;

@@ -5,12 +5,12 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use super::format::class::Class;
-use super::format::state::{ClientId, Kind, Ticket};
+use super::format::{Class, ClientId, Kind, Ticket};
+use super::handle::Handle;
 use super::heap::Spot;
-use super::process::{Local, Member};
+use super::process::{ClientThread, Member, outlast_fork};
 use super::shared::{Client, damaged};
-use super::{Handle, View};
+use super::view::View;
 use crate::runtime::callback::say;
 use crate::sys::clock::now_ms;
 use crate::{Error, ErrorKind, Rejected, Result};
@@ -27,12 +27,12 @@ pub struct Block {
     len: usize,
     member: NonNull<Member>,
     owner: ClientId,
-    /// The number of the class whose shelf it may go to, if there is such a class. A whole word,
-    /// because copying a block would stall on a field that was written in parts.
+    /// The number of the class whose shelf the block may go to, if there is one. It is a whole
+    /// word, because copying a block would stall on a field that was written in parts.
     shelf: u64,
 }
 
-// SAFETY: it owns its bytes, and any thread may free them.
+// SAFETY: a block owns its bytes, and any thread may free them.
 unsafe impl Send for Block {}
 // SAFETY: a shared reference only reads them.
 unsafe impl Sync for Block {}
@@ -40,33 +40,28 @@ unsafe impl Sync for Block {}
 impl Block {
     /// # Safety
     ///
-    /// The bytes are a block inside the arena that `local`'s client owns and nothing else uses.
-    /// `member` is the pointer that its opening has.
+    /// The bytes are a block inside the arena that `thread`'s client owns and nothing else uses.
+    /// `member` is the pointer that the arena's opening has.
     #[inline(always)]
     pub(super) unsafe fn new(
         member: NonNull<Member>,
-        local: &Local,
+        thread: &ClientThread,
         offset: usize,
         len: usize,
         class: Option<Class>,
     ) -> Self {
-        // SAFETY: the caller's word.
+        // SAFETY: the caller guarantees that the member exists and the offset is inside the arena.
         let start = unsafe {
-            member.as_ref().retain(local);
+            member.as_ref().retain(thread);
             NonNull::new_unchecked(member.as_ref().segment.address(offset))
         };
-        Self {
-            start,
-            len,
-            member,
-            owner: local.id,
-            shelf: class.map_or(u64::MAX, |class| class.index() as u64),
-        }
+        let shelf = class.map_or(u64::MAX, |class| class.index() as u64);
+        Self { start, len, member, owner: thread.id, shelf }
     }
 
     #[inline(always)]
     pub(super) fn member(&self) -> &Member {
-        // SAFETY: it lives while this block is counted.
+        // SAFETY: the member lives while this block is counted.
         unsafe { self.member.as_ref() }
     }
 
@@ -76,7 +71,7 @@ impl Block {
         self.start.addr().get() - self.member().segment.address(0).addr()
     }
 
-    /// Its owner and its place, if this process is that owner.
+    /// The block's owner and place. This fails unless the owner is this process's client.
     pub(super) fn owned(&self) -> Result<(Client<'_>, Spot<'_>)> {
         let client = self.member().present_client().filter(|client| client.id == self.owner);
         let client = client.ok_or(Error::fixed(&(
@@ -98,14 +93,15 @@ impl Block {
         ticket
     }
 
-    /// Ends this value, and leaves the block as it is.
+    /// Ends this `Block` without freeing its bytes.
     pub(super) fn disown(self) {
         let this = ManuallyDrop::new(self);
-        // SAFETY: it was counted, and is not dropped.
-        unsafe { Member::release(this.member, this.member().local().map(NonNull::from)) };
+        // SAFETY: the block was counted, and its `Drop` does not run.
+        unsafe { Member::release(this.member, this.member().thread().map(NonNull::from)) };
     }
 
-    /// Gives the block up, for whoever first passes the handle to [`Arena::claim`](super::Arena::claim).
+    /// Gives the block up, for whoever first passes the handle to
+    /// [`Arena::claim`](super::Arena::claim).
     ///
     /// The block outlives this process. If nobody claims it within the arena's
     /// [`claim_timeout`](super::ArenaBuilder::claim_timeout), it may be reclaimed when space is
@@ -123,14 +119,15 @@ impl Block {
     /// [`View::handle`] to [`Arena::view`](super::Arena::view). It is freed with its last view.
     pub fn freeze(self) -> Result<View, Rejected<Self>> {
         let frozen = self.owned().and_then(|(client, spot)| {
-            let hold =
-                self.member().with_local(|_, local| local.hold(client, spot.frozen_line()))?;
-            self.member().outlast_fork().inspect_err(|_| hold.set(0))?;
+            let hazard = self
+                .member()
+                .with_thread(|_, thread| thread.protect(client, spot.frozen_line()))?;
+            outlast_fork(&self.member().segment).inspect_err(|_| hazard.set(0))?;
             let ticket = self.hand_over(client, spot, Kind::Frozen);
             let bytes = spot.offset..spot.offset + self.len;
-            // SAFETY: the bytes are held, and this block's count passes to the view.
+            // SAFETY: the hazard protects the bytes, and this block's count passes to the view.
             Ok(unsafe {
-                View::new(self.member, client.id, hold, spot.frozen_line(), bytes, Some(ticket))
+                View::new(self.member, client.id, hazard, spot.frozen_line(), bytes, Some(ticket))
             })
         });
         match frozen {
@@ -142,15 +139,15 @@ impl Block {
         }
     }
 
-    /// A drop that found no place on a shelf. It takes the fields, not the block, so that a block
-    /// can stay in registers.
+    /// Frees a block that found no place on a shelf. This takes the fields and not the block, so
+    /// that a block can stay in registers.
     ///
     /// # Safety
     ///
-    /// They are those of a block that is being dropped.
+    /// The arguments are the fields of a block that is being dropped.
     #[inline(never)]
     unsafe fn free(member: NonNull<Member>, owner: ClientId, offset: usize) {
-        // SAFETY: it lives until the block is released below.
+        // SAFETY: the member lives until the block is released below.
         let this = unsafe { member.as_ref() };
         if let Some(client) = this.present_client().filter(|client| client.id == owner)
             && !matches!(client.free(offset, owner.owns()), Ok(true))
@@ -158,7 +155,7 @@ impl Block {
             say!(Error, "cannot free the block at offset {offset}: {}", damaged());
         }
         // SAFETY: the block was counted, and this is its end.
-        unsafe { Member::release(member, this.local().map(NonNull::from)) };
+        unsafe { Member::release(member, this.thread().map(NonNull::from)) };
     }
 }
 
@@ -166,12 +163,14 @@ impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
         let offset = self.offset();
-        match (self.member().local(), Class::numbered(self.shelf)) {
-            (Some(local), Some(class)) if local.id == self.owner && local.push(class, offset) => {
-                // SAFETY: it was counted, and this is its end.
-                unsafe { Member::release(self.member, Some(local.into())) }
+        match (self.member().thread(), Class::numbered(self.shelf)) {
+            (Some(thread), Some(class))
+                if thread.id == self.owner && thread.push(class, offset) =>
+            {
+                // SAFETY: the block was counted, and this is its end.
+                unsafe { Member::release(self.member, Some(thread.into())) }
             }
-            // SAFETY: this is its drop.
+            // SAFETY: the block is being dropped.
             _ => unsafe { Self::free(self.member, self.owner, offset) },
         }
     }

@@ -6,11 +6,11 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use super::Arena;
-use super::file::{self, Attendance, Draft, Name, Origin, Placement, failed};
-use super::format::geometry::{self, Geometry, flag};
+use super::file::{Attendance, Draft, Name, Placement, failed, folder, list, read_geometry};
+use super::format::{Geometry, MAX_HAZARDS, MAX_SEATS, MAX_SIZE, MAX_SUB_POOLS, MIN_SIZE, flag};
+use super::opened::{Arena, WhenFull};
 use super::process::Opening;
-use super::shared::segment::Segment;
+use super::shared::Segment;
 use crate::memory::placement;
 use crate::runtime::callback::Hush;
 use crate::sys::{page_size, shm};
@@ -18,17 +18,6 @@ use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// Sub-pools start on a multiple of this, so that one file suits every usual page size.
 const GRAIN: usize = 64 << 10;
-
-/// What an arena does when it has no room.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum WhenFull {
-    /// It refuses. That is best for epochs in shuffled order, where any value is as good as another.
-    #[default]
-    Refuse,
-    /// It evicts the values that were used least recently, but none that is being read.
-    Evict,
-}
 
 /// How to open or create an arena. [`Arena::builder`] and [`Arena::anonymous`] start one.
 ///
@@ -56,8 +45,42 @@ pub struct ArenaBuilder {
     quarantine: Duration,
 }
 
+impl Arena {
+    /// Starts to open or create the arena with this name: up to 200 bytes, with no `/` or `..`.
+    pub fn builder(name: impl Into<String>) -> ArenaBuilder {
+        ArenaBuilder::new(Some(name.into()))
+    }
+
+    /// Starts to create an arena that has no name. It is passed on as a descriptor, and vanishes
+    /// with its last user.
+    pub fn anonymous() -> ArenaBuilder {
+        ArenaBuilder::new(None)
+    }
+
+    /// Opens the arena with this name. It costs the same at any size.
+    pub fn open(name: impl Into<String>) -> Result<Self> {
+        Self::builder(name).open()
+    }
+
+    /// Opens the arena that a descriptor refers to, as [`ArenaBuilder::open_fd`] does.
+    pub fn from_fd(descriptor: impl AsFd) -> Result<Self> {
+        Self::anonymous().open_fd(descriptor)
+    }
+
+    /// Removes the arena with this name, as [`ArenaBuilder::remove`] does. For a key, see
+    /// [`Arena::remove_key`].
+    pub fn remove(name: impl Into<String>) -> Result<()> {
+        Self::builder(name).remove()
+    }
+
+    /// The names of the arenas in `PINHOLD_DIR`, or else in `/dev/shm`, in order.
+    pub fn list() -> Result<Vec<String>> {
+        list(&folder())
+    }
+}
+
 impl ArenaBuilder {
-    pub(super) fn new(name: Option<String>) -> Self {
+    fn new(name: Option<String>) -> Self {
         crate::settings::overrides(); // For `PINHOLD_LOG`, and the report of mistakes.
         Self {
             name,
@@ -182,12 +205,12 @@ impl ArenaBuilder {
         let geometry = self.read_geometry(&file, "the descriptor")?;
         // The caller's open file may have locks, which a mapping of it would keep alive.
         let file = shm::reopen(&file).map_err(|cause| failed("open the descriptor", &cause))?;
-        self.join(file, geometry, Origin::Descriptor)
+        self.join(file, geometry, None)
     }
 
     /// Creates the arena, and fails with [`ErrorKind::AlreadyExists`] if its name is taken.
     pub fn create(&self) -> Result<Arena> {
-        // Only to learn whether it is there, so its size does not matter.
+        // The arena is opened only to learn whether it exists, so its size does not matter.
         let any = Self { size: None, ..self.clone() };
         self.create_unless(|name| {
             let Some(_) = any.open_named(name)? else { return Ok(None) };
@@ -211,11 +234,11 @@ impl ArenaBuilder {
         let name = self.name.as_deref().ok_or_else(|| {
             Error::invalid("an anonymous arena has no name to look for. Pass its descriptor.")
         })?;
-        Name::new(name, &self.folder.clone().unwrap_or_else(file::folder))
+        Name::new(name, &self.folder.clone().unwrap_or_else(folder))
     }
 
     fn read_geometry(&self, file: &File, what: &str) -> Result<Geometry> {
-        let geometry = file::read_geometry(file, what)?;
+        let geometry = read_geometry(file, what)?;
         match self.size {
             Some(size) if size != geometry.asked && size != geometry.size => {
                 Err(Error::invalid(format!(
@@ -234,8 +257,8 @@ impl ArenaBuilder {
         while let Some(file) = name.open(self.owner)? {
             let what = name.to_string();
             let mut attendance = None;
-            // Before the size is compared: what a crash has left is no reason to fail.
-            if file::read_geometry(&file, &what)?.has(flag::TEMPORARY) {
+            // A deserted arena is removed before sizes are compared, so that it causes no error.
+            if read_geometry(&file, &what)?.has(flag::TEMPORARY) {
                 let begun = Attendance::begin(name, &file, self.lock_timeout);
                 attendance = begun.map_err(|cause| failed(format_args!("open {what}"), &cause))?;
                 if attendance.is_none() {
@@ -243,7 +266,7 @@ impl ArenaBuilder {
                 }
             }
             let geometry = self.read_geometry(&file, &what)?;
-            let arena = self.join(file, geometry, Origin::Named(name.clone()));
+            let arena = self.join(file, geometry, Some(name.clone()));
             drop(attendance);
             return arena.map(Some);
         }
@@ -286,14 +309,14 @@ impl ArenaBuilder {
         let geometry =
             self.geometry(placement.nodes.len(), draft.huge_page_size().or(transparent))?;
         let file = draft.build(geometry, &placement)?;
-        let geometry = file::read_geometry(&file, "the new arena")?;
-        self.join(file, geometry, name.cloned().map_or(Origin::Descriptor, Origin::Named))
+        let geometry = read_geometry(&file, "the new arena")?;
+        self.join(file, geometry, name.cloned())
     }
 
-    fn join(&self, file: File, geometry: Geometry, origin: Origin) -> Result<Arena> {
+    fn join(&self, file: File, geometry: Geometry, name: Option<Name>) -> Result<Arena> {
         let segment = Segment::map(file, geometry, self.lock_timeout);
         let segment = segment.map_err(|cause| Error::no_memory("the arena", &cause))?;
-        Opening::new(segment, origin, self.client_id).map(Arena::new)
+        Opening::new(segment, name, self.client_id).map(Arena::new)
     }
 
     fn placement(&self) -> Result<Placement> {
@@ -319,7 +342,7 @@ impl ArenaBuilder {
     }
 
     pub(super) fn geometry(&self, nodes: usize, huge_page: Option<usize>) -> Result<Geometry> {
-        let (least, most) = (ByteSize(geometry::MIN_SIZE), ByteSize(geometry::MAX_SIZE));
+        let (least, most) = (ByteSize(MIN_SIZE), ByteSize(MAX_SIZE));
         let asked =
             self.size.filter(|size| (least.0..=most.0).contains(size)).ok_or_else(|| {
                 let size = self.size.map_or("no size".into(), |size| ByteSize(size).to_string());
@@ -328,22 +351,19 @@ impl ArenaBuilder {
         let grain = huge_page.unwrap_or(GRAIN).max(page_size());
         let size = asked.next_multiple_of(grain);
         let count = |what: &str, given: Option<usize>, default: usize, most: usize| {
-            Some(given.unwrap_or(default)).filter(|count| (1..=most).contains(count)).ok_or_else(
-                || {
-                    Error::invalid(format!(
-                        "cannot create the arena: give `{what}` as 1 to {most}."
-                    ))
-                },
-            )
+            let count = Some(given.unwrap_or(default)).filter(|count| (1..=most).contains(count));
+            let why = || format!("cannot create the arena: give `{what}` as 1 to {most}.");
+            count.ok_or_else(|| Error::invalid(why()))
         };
         // SAFETY: `sysconf` has no preconditions.
         let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
-        let most_per_node = geometry::MAX_SUB_POOLS / nodes;
+        let most_per_node = MAX_SUB_POOLS / nodes;
         let roomy = size / nodes / (16 << 20).max(2 * grain);
         let per_node = (cpus / nodes).clamp(4, 16).min(roomy).min(most_per_node).max(1);
         let per_node =
             count("sub_pools_per_node", self.sub_pools_per_node, per_node, most_per_node)?;
-        let (seats, holds) = ((size >> 14).min(4096), (size >> 10).min(1 << 19).max(size >> 11));
+        let seats = (size >> 14).min(4096);
+        let hazards = (size >> 10).min(1 << 19).max(size >> 11).min(MAX_HAZARDS);
         let flag_if = |condition: bool, flag: u64| if condition { flag } else { 0 };
         let millis =
             |time: Duration| time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
@@ -354,14 +374,9 @@ impl ArenaBuilder {
                 | flag_if(huge_page.is_some(), flag::HUGE_PAGES),
             size,
             asked,
-            seats: count("max_clients", self.max_clients, seats, geometry::MAX_SEATS)?,
+            seats: count("max_clients", self.max_clients, seats, MAX_SEATS)?,
             lanes: (size >> 20).clamp(8, 512).max(size >> 21).min(4096),
-            holds: count(
-                "max_views",
-                self.max_views,
-                holds.min(geometry::MAX_HOLDS),
-                geometry::MAX_HOLDS,
-            )?,
+            hazards: count("max_views", self.max_views, hazards, MAX_HAZARDS)?,
             sub_pools: nodes * per_node,
             payload: 0,
             stride: 0,

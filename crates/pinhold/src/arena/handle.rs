@@ -2,9 +2,7 @@
 
 use std::fmt;
 
-use super::format::geometry::Geometry;
-use super::format::state::{DETAIL_BITS, Ticket};
-use super::format::{LINE, LINE_BITS};
+use super::format::{DETAIL_BITS, Geometry, LINE, LINE_BITS, Ticket};
 use crate::{Error, ErrorKind, Result};
 
 /// The ticket is on top, and starts inside a byte. A client of the first release claims with no
@@ -21,7 +19,7 @@ const ID_BITS: u32 = TICKET_SHIFT - LINE_BITS;
 pub struct Handle([u8; 16]);
 
 impl Handle {
-    /// What exporting gives where it cannot work.
+    /// The handle that exporting an inherited block gives.
     pub(super) const VOID: Self = Self([0; 16]);
 
     pub(super) fn new(geometry: &Geometry, offset: usize, ticket: Ticket) -> Self {
@@ -47,7 +45,7 @@ impl Handle {
         Ticket((u128::from_le_bytes(self.0) >> TICKET_SHIFT) as u64)
     }
 
-    /// Checks that it could be a handle of this arena.
+    /// Checks that this could be a handle of the arena with that geometry.
     pub(super) fn check(self, geometry: &Geometry) -> Result<()> {
         if self == Self::VOID {
             return Err(Error::invalid(

@@ -2,28 +2,20 @@
 
 use std::mem::ManuallyDrop;
 
-use super::format::cell::Word;
+use super::block::Block;
 use super::format::{LINE, PAGE};
-use super::keys::{Entry, Insertion, MAX_KEY_LEN, Writer, check_key};
+use super::keys::{Entry, Insertion, LockedKeys, MAX_KEY_LEN, check_key};
+use super::opened::Arena;
+use super::process::outlast_fork;
 use super::room::Home;
-use super::shared::lock::Patience;
-use super::{Arena, Block, View};
+use super::shared::Patience;
+use super::view::View;
 use crate::runtime::callback::say;
 use crate::{Error, Rejected, Result};
 
 /// Up to this length a value's block is made with room for its key. Beyond it, that room could
 /// cost far more than a block for the key alone.
 const SMALL: usize = 1024;
-
-/// A hold that is given up unless it is kept.
-struct Trial<'a>(&'a Word);
-
-impl Drop for Trial<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.set(0);
-    }
-}
 
 impl Arena {
     /// The length of the longest key, in bytes.
@@ -37,24 +29,25 @@ impl Arena {
 
     fn get_bytes(&self, key: &[u8]) -> Result<Option<View>> {
         check_key(key)?;
-        self.member().with_local(|client, local| {
-            let found = client.find(key, |line| local.hold(client, line).map(Trial))?;
+        self.member().with_thread(|client, thread| {
+            let found = client.find(key, |line| thread.protect(client, line))?;
             let Some((entry, trial)) = found else {
-                local.count_lookup(client, |lookups| &lookups.misses);
+                thread.count_lookup(client, |lookups| &lookups.misses);
                 return Ok(None);
             };
-            self.member().outlast_fork()?;
-            local.count_lookup(client, |lookups| &lookups.hits);
+            outlast_fork(&self.member().segment)?;
+            thread.count_lookup(client, |lookups| &lookups.hits);
             // The clock moves only while values are stored, so readers alone write nothing here.
             let now = client.header().reader.clock.get();
             if self.evicts() && entry.trailer.used.get() != now {
                 entry.trailer.used.set(now);
             }
-            self.member().retain(local);
-            let hold = ManuallyDrop::new(trial).0;
-            // SAFETY: the entry was in the index after it was held, and has checked its value.
+            self.member().retain(thread);
+            let hazard = ManuallyDrop::new(trial).0;
+            // SAFETY: the entry was in the index after the hazard was set, and its value is
+            // checked.
             Ok(Some(unsafe {
-                View::new(self.member, client.id, hold, entry.line, entry.value, None)
+                View::new(self.member, client.id, hazard, entry.line, entry.value, None)
             }))
         })
     }
@@ -63,8 +56,8 @@ impl Arena {
     pub fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool> {
         let key = key.as_ref();
         check_key(key)?;
-        self.member().with_local(|client, local| {
-            Ok(client.find(key, |line| local.hold(client, line).map(Trial))?.is_some())
+        self.member().with_thread(|client, thread| {
+            Ok(client.find(key, |line| thread.protect(client, line))?.is_some())
         })
     }
 
@@ -126,8 +119,8 @@ impl Arena {
         }
     }
 
-    /// Makes the first `len` bytes of a block a key's value. If it says that it did, the block is
-    /// the arena's.
+    /// Makes the first `len` bytes of a block a key's value. After `Ok(true)` the block is the
+    /// arena's.
     fn enter(&self, key: &[u8], block: &Block, len: usize, replace: bool) -> Result<bool> {
         if !std::ptr::eq(block.member(), self.member()) {
             return Err(Error::invalid(
@@ -146,7 +139,7 @@ impl Arena {
 
         let mut page: Option<Block> = None;
         loop {
-            let writer = client.writer(Patience::Full)?;
+            let writer = client.lock_keys(Patience::Full)?;
             match (writer.insert(&entry, replace)?, page.take()) {
                 (Insertion::Done, _) => {
                     apart.into_iter().for_each(Block::disown);
@@ -167,15 +160,15 @@ impl Arena {
         }
     }
 
-    /// The index keeps to the end of the arena, because its pages cannot be evicted.
+    /// A page for the index. It comes from the end of the arena, because it cannot be evicted.
     fn index_page(&self) -> Result<Block> {
         let mut shape = self.shape(PAGE, LINE)?;
         shape.from_end = true;
         self.allocate(shape, Some(Home::only(self.geometry().sub_pools - 1)))
     }
 
-    fn writer(&self) -> Result<Writer<'_>> {
-        self.member().client()?.writer(Patience::Full)
+    fn lock_keys(&self) -> Result<LockedKeys<'_>> {
+        self.member().client()?.lock_keys(Patience::Full)
     }
 
     /// Removes a key, and says whether it had a value. Views of the value keep it.
@@ -183,7 +176,7 @@ impl Arena {
     /// It is not called `remove` because [`Arena::remove`] removes a whole arena.
     pub fn remove_key(&self, key: impl AsRef<[u8]>) -> Result<bool> {
         check_key(key.as_ref())?;
-        let writer = self.writer()?;
+        let writer = self.lock_keys()?;
         let Some((slot, entry)) = writer.lookup(key.as_ref())? else { return Ok(false) };
         writer.unlink(slot, &entry);
         tidy(&writer);
@@ -194,9 +187,9 @@ impl Arena {
     pub fn clear(&self) -> Result<()> {
         let mut cursor = Some(0);
         while let Some(at) = cursor {
-            let writer = self.writer()?;
+            let writer = self.lock_keys()?;
             cursor = writer.scan(at, |slot, entry| writer.unlink(slot, &entry))?;
-            if cursor.is_some() { writer.tidy() } else { writer.collect() }?;
+            if cursor.is_some() { writer.tidy() } else { writer.collect_garbage() }?;
         }
         Ok(())
     }
@@ -205,7 +198,7 @@ impl Arena {
     pub fn key_count(&self) -> Result<usize> {
         let keys = &self.member().segment.header().writer;
         // A writer that died may have left the count one off.
-        let _locked = (keys.lock.get() != 0).then(|| self.writer()).transpose()?;
+        let _locked = (keys.lock.get() != 0).then(|| self.lock_keys()).transpose()?;
         Ok(keys.entries.get() as usize)
     }
 
@@ -216,8 +209,8 @@ impl Arena {
     }
 }
 
-/// The change itself has been made, so this is no reason to fail.
-fn tidy(writer: &Writer<'_>) {
+/// Collects after a change. The change has been made, so an error here is only logged.
+fn tidy(writer: &LockedKeys<'_>) {
     if let Err(error) = writer.tidy() {
         say!(Error, "cannot free removed values: {error}");
     }
@@ -238,8 +231,8 @@ impl Iterator for Keys {
         while self.ready.is_empty() {
             let (at, mut keys) = (self.cursor.take()?, Vec::new());
             let scan =
-                |writer: Writer<'_>| writer.scan(at, |_, entry| keys.push(entry.key.to_vec()));
-            match self.arena.writer().and_then(scan) {
+                |writer: LockedKeys<'_>| writer.scan(at, |_, entry| keys.push(entry.key.to_vec()));
+            match self.arena.lock_keys().and_then(scan) {
                 Ok(cursor) => (self.cursor, self.ready) = (cursor, keys),
                 Err(error) => return Some(Err(error)),
             }

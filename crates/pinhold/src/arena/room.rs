@@ -2,19 +2,17 @@
 
 use std::ops::Range;
 
-use super::format::PAGE;
-use super::format::geometry::flag;
+use super::format::{Geometry, PAGE, flag};
 use super::heap::Shape;
 use super::keys::Clearing;
-use super::shared::Client;
-use super::shared::lock::{Patience, unless_busy};
+use super::shared::{Client, Patience, unless_busy};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// Where a thread's blocks come from while there is room.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Home {
     pub(super) sub_pool: usize,
-    /// The sub-pools that are as good, with that one among them.
+    /// The sub-pools that are equally near, `sub_pool` included.
     pub(super) near: Range<usize>,
 }
 
@@ -23,21 +21,27 @@ impl Home {
         Self { sub_pool, near: sub_pool..sub_pool + 1 }
     }
 
-    /// The sub-pools that are near, from its own on.
+    /// The home of a client id that the user names.
+    pub(super) fn of_client(geometry: &Geometry, id: u64) -> Self {
+        Self::only((id % geometry.sub_pools as u64) as usize)
+    }
+
+    /// The sub-pools that are near, starting with `sub_pool`.
     pub(super) fn nearest(&self) -> impl Iterator<Item = usize> + use<> {
         (self.sub_pool..self.near.end).chain(self.near.start..self.sub_pool)
     }
 }
 
-/// A free run may go to another client first, or be one that this block can never use.
+/// How often an allocation tries again after finding a free run. Another client may take the run
+/// first, or this block may be unable to use it.
 const IDLE_ROUNDS: usize = 32;
 
 /// What one allocation has done about eviction so far.
 #[derive(Default)]
 struct Effort {
-    /// The bytes of the oldest entries that went.
+    /// The bytes of the oldest entries that were evicted.
     evicted: usize,
-    /// How often it found a run with nothing to evict.
+    /// How often a run was found that had nothing to evict.
     idle_rounds: usize,
 }
 
@@ -80,7 +84,7 @@ impl Client<'_> {
         }
     }
 
-    /// A lock is slow to come. What was taken back without it may be enough.
+    /// Searches after a lock was busy: first in what was reclaimed without it, then by waiting.
     fn search_patiently(self, shape: Shape, home: &Home) -> Result<Option<usize>> {
         if let Some(Some(offset)) = unless_busy(self.search(shape, home, Patience::Brief))? {
             return Ok(Some(offset));
@@ -89,7 +93,7 @@ impl Client<'_> {
         self.search(shape, home, Patience::Full)
     }
 
-    /// Tries near, and then far. It fails if a sub-pool that might have had room was busy.
+    /// Searches near, and then far. This fails if a sub-pool that might have had room was busy.
     fn search(self, shape: Shape, home: &Home, patience: Patience) -> Result<Option<usize>> {
         let (near, all) = (home.near.clone(), 0..self.geometry.sub_pools);
         let far = (near.end..all.end).chain(0..near.start);
@@ -136,10 +140,11 @@ impl Client<'_> {
         let mut outcome = self.bury_dead(patience);
         let keys = &self.header().writer;
         if keys.retired.get() != 0 || keys.lock.get() != 0 || self.depth() > 0 {
-            outcome = outcome.and(self.writer(patience).and_then(|writer| writer.collect()));
+            outcome =
+                outcome.and(self.lock_keys(patience).and_then(|writer| writer.collect_garbage()));
         }
         for lane in self.used_lanes() {
-            // A sub-pool that this cannot reach fails its sweep too.
+            // A busy sub-pool is not reported here, because its sweep below fails too.
             self.clear_shelves(lane, patience)?;
         }
         for sub_pool in 0..self.geometry.sub_pools {
@@ -150,7 +155,7 @@ impl Client<'_> {
 
     /// Evicts some entries if that could help, and says whether to look for room again.
     fn evict_for(self, shape: Shape, effort: &mut Effort) -> Result<bool> {
-        let (writer, needed) = (self.writer(Patience::Full)?, shape.run() as usize * PAGE);
+        let (writer, needed) = (self.lock_keys(Patience::Full)?, shape.run() as usize * PAGE);
         let batch = needed.max(self.geometry.size / 1024);
         // The oldest entries may lie too far apart to make room for this block, and readers may
         // use every entry before the hand comes to it.
@@ -172,17 +177,14 @@ impl Client<'_> {
     }
 
     fn full(self, shape: Shape) -> Error {
+        let quarantine = ", and keeps a dead client's blocks until its devices are done";
         let waiting = self.used_seats().iter().any(|seat| seat.dead_since.get() != 0);
         let message = format!(
             "cannot allocate {}: the arena, of {}, has no free run that long{}. Free blocks, {}, \
              or create a larger arena.",
             ByteSize(shape.len),
             ByteSize(self.geometry.size),
-            if waiting {
-                ", and keeps a dead client's blocks until its devices are done"
-            } else {
-                ""
-            },
+            if waiting { quarantine } else { "" },
             if self.geometry.has(flag::EVICT) { "drop views" } else { "remove keys" },
         );
         Error::new(ErrorKind::Exhausted, message)

@@ -2,13 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::Arena;
-use super::format::PAGE;
-use super::format::geometry::{Geometry, flag};
-use super::format::layout::Lookups;
-use super::format::state::{ClientId, Kind};
-use super::shared::holds::held_by;
-use super::shared::lock::Patience;
+use super::format::{ClientId, Geometry, Kind, Lookups, PAGE, flag};
+use super::opened::Arena;
+use super::shared::{Patience, hazard_seat};
 use crate::Result;
 use crate::snapshot::snapshot;
 
@@ -158,7 +154,7 @@ impl Arena {
         let client = self.member().client()?;
         let (geometry, header) = (self.geometry(), client.header());
         // Removed values would otherwise count until a batch of them is due.
-        client.writer(Patience::Full)?.collect()?;
+        client.lock_keys(Patience::Full)?.collect_garbage()?;
         let lookups = client.used_lanes().iter().map(|lane| &lane.lookups).chain([&header.lookups]);
         let total =
             |count: fn(&Lookups) -> u64| lookups.clone().map(count).fold(0, u64::wrapping_add);
@@ -194,7 +190,7 @@ impl Arena {
                 });
             }
         }
-        for (_, place) in client.holds().filter_map(|(_, word)| by_seat.get(&held_by(word))) {
+        for (_, place) in client.hazards().filter_map(|(_, word)| by_seat.get(&hazard_seat(word))) {
             stats.clients[*place].views += 1;
         }
         let shelves = client.used_lanes().iter().flat_map(|lane| lane.shelves.as_flattened());
@@ -209,11 +205,8 @@ impl Arena {
                 SubPoolStats { node, offset, size, free_bytes: 0, largest_free_run: 0 };
             for extent in heap.extents() {
                 let extent = extent?;
-                let free = if extent.state.kind() == Kind::Free {
-                    extent.pages as usize * PAGE
-                } else {
-                    0
-                };
+                let is_free = extent.state.kind() == Kind::Free;
+                let free = if is_free { extent.pages as usize * PAGE } else { 0 };
                 run = if free == 0 { 0 } else { run + free };
                 stats.largest_free_run = stats.largest_free_run.max(run);
                 sub_pool.largest_free_run = sub_pool.largest_free_run.max(free);

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use super::format::class::Class;
-use super::format::state::Kind;
-use super::format::{LINE, MAX_ALIGN};
+use super::block::Block;
+use super::format::{Class, Kind, LINE, MAX_ALIGN, PAGE};
+use super::handle::Handle;
 use super::heap::{Shape, Spot};
+use super::opened::Arena;
+use super::process::outlast_fork;
 use super::room::Home;
-use super::shared::damaged;
-use super::shared::lock::Patience;
-use super::{Arena, Block, Handle, View};
+use super::shared::{Patience, damaged};
+use super::view::View;
 use crate::sys::clock::now_ms;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
@@ -45,9 +46,9 @@ impl Request<'_> {
             )));
         }
         let shape = arena.shape(len, align)?;
-        let home = client_id.map(|id| arena.member().home_of(id));
+        let home = client_id.map(|id| Home::of_client(arena.geometry(), id));
         // Every block of a class is as aligned as its size, up to a page.
-        let class = shape.class().filter(|_| home.is_none() && align <= super::format::PAGE);
+        let class = shape.class().filter(|_| home.is_none() && align <= PAGE);
         match class.and_then(|class| arena.take_idle(class, len)) {
             Some(block) => Ok(block),
             None => arena.allocate(shape, home),
@@ -75,10 +76,10 @@ impl Arena {
 
     #[inline(always)]
     fn take_idle(&self, class: Class, len: usize) -> Option<Block> {
-        let local = self.member().local()?;
-        let offset = local.pop(class).filter(|&offset| self.geometry().admits(offset, len))?;
-        // SAFETY: it is inside the arena, and the exchange in `pop` made it ours alone.
-        Some(unsafe { Block::new(self.member, local, offset, len, Some(class)) })
+        let thread = self.member().thread()?;
+        let offset = thread.pop(class).filter(|&offset| self.geometry().admits(offset, len))?;
+        // SAFETY: the block is inside the arena, and the exchange in `pop` made it ours alone.
+        Some(unsafe { Block::new(self.member, thread, offset, len, Some(class)) })
     }
 
     #[inline(never)]
@@ -105,17 +106,17 @@ impl Arena {
     /// Allocates from `home`, or else from the calling thread's.
     #[inline]
     pub(super) fn allocate(&self, shape: Shape, home: Option<Home>) -> Result<Block> {
-        self.member().with_local(|client, local| {
-            let home = home.map_or_else(|| self.member().home(client, local, shape), Ok)?;
+        self.member().with_thread(|client, thread| {
+            let home = home.map_or_else(|| thread.home(client, shape), Ok)?;
             let offset = client.allocate(shape, &home)?;
             let class = self.shelf_for(offset, shape.class());
-            // SAFETY: it was just made for this client, inside a sub-pool.
-            Ok(unsafe { Block::new(self.member, local, offset, shape.len, class) })
+            // SAFETY: the block was just made for this client, inside a sub-pool.
+            Ok(unsafe { Block::new(self.member, thread, offset, shape.len, class) })
         })
     }
 
-    /// The shelf for a block of a class. None if that would keep much of a small arena idle, or
-    /// if the block crosses a border, which makes its length part of the truth.
+    /// The shelf for a block of a class. There is none if shelving would keep much of a small arena
+    /// idle, or if the block crosses a border, since its tails depend on its recorded length.
     #[inline]
     fn shelf_for(&self, offset: usize, class: Option<Class>) -> Option<Class> {
         let geometry = self.geometry();
@@ -128,7 +129,7 @@ impl Arena {
     /// Takes over an exported block. Of all the processes that try one handle, one succeeds; the
     /// others get [`ErrorKind::StaleHandle`].
     pub fn claim(&self, handle: Handle) -> Result<Block> {
-        self.member().with_local(|client, local| {
+        self.member().with_thread(|client, thread| {
             handle.check(self.geometry())?;
             let take = |spot| {
                 let spot = self.named_by(handle, Kind::Exported, spot)?;
@@ -136,32 +137,35 @@ impl Arena {
                     spot.record.change(Kind::Exported.with(handle.ticket().0), client.id.owns());
                 if won { Ok(spot) } else { Err(self.stale(handle, Kind::Exported)) }
             };
-            let spot =
-                client.with_true_spot(handle.offset(), |line| local.hold(client, line), take)?;
+            let spot = client.with_true_spot(
+                handle.offset(),
+                |line| thread.protect(client, line),
+                take,
+            )?;
             let len = length_of(spot)?;
             let class = self.shelf_for(spot.offset, Class::of(spot.capacity));
-            // SAFETY: it is inside the arena, and the exchange made it ours alone.
-            Ok(unsafe { Block::new(self.member, local, spot.offset, len, class) })
+            // SAFETY: the block is inside the arena, and the exchange made it ours alone.
+            Ok(unsafe { Block::new(self.member, thread, spot.offset, len, class) })
         })
     }
 
     /// Reads a frozen block, which some process still has a view of.
     pub fn view(&self, handle: Handle) -> Result<View> {
-        let view = self.member().with_local(|client, local| {
+        let view = self.member().with_thread(|client, thread| {
             handle.check(self.geometry())?;
             let _locked =
                 client.heap(self.geometry().sub_pool_at(handle.offset()), Patience::Full)?;
             let spot = self.named_by(handle, Kind::Frozen, client.segment.spot(handle.offset()))?;
             let (bytes, line) = (spot.offset..spot.offset + length_of(spot)?, spot.frozen_line());
-            let (hold, ticket) = (local.hold(client, line)?, Some(handle.ticket()));
-            self.member().retain(local);
-            // SAFETY: a frozen block is freed only under the lock, and only if it is not held.
-            Ok(unsafe { View::new(self.member, client.id, hold, line, bytes, ticket) })
+            let (hazard, ticket) = (thread.protect(client, line)?, Some(handle.ticket()));
+            self.member().retain(thread);
+            // SAFETY: a frozen block is freed only under the lock, and only if it has no hazard.
+            Ok(unsafe { View::new(self.member, client.id, hazard, line, bytes, ticket) })
         })?;
-        self.member().outlast_fork().map(|()| view)
+        outlast_fork(&self.member().segment).map(|()| view)
     }
 
-    /// `spot`, if it is in the state that a handle names. Its record must be a true one.
+    /// Returns `spot` if it is in the state that a handle names. Its record must be a real one.
     fn named_by<'a>(&self, handle: Handle, kind: Kind, spot: Option<Spot<'a>>) -> Result<Spot<'a>> {
         let spot = spot.map(|spot| (spot, spot.record.state()));
         match spot.filter(|(_, state)| state.detail() == handle.ticket().0) {

@@ -1,18 +1,12 @@
-//! Views: read-only memory that many may hold.
+//! Views: read-only memory that many may read at once.
 
 use std::fmt;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 
-use super::Handle;
-use super::format::LINE;
-use super::format::cell::Word;
-use super::format::state::{ClientId, Ticket};
+use super::format::{ClientId, Ticket, Word};
+use super::handle::Handle;
 use super::process::Member;
-use super::shared::Client;
-use super::shared::holds::FROZEN;
-use super::shared::lock::{Patience, unless_busy};
-use crate::Result;
 use crate::runtime::callback::say;
 
 /// The bytes of a value or of a frozen block, with no copy. They do not change while it lives,
@@ -24,13 +18,13 @@ pub struct View {
     len: usize,
     member: NonNull<Member>,
     reader: ClientId,
-    hold: NonNull<Word>,
+    hazard: NonNull<Word>,
     line: u64,
-    /// Only a frozen block has one.
+    /// The ticket of a frozen block. A value has none.
     ticket: Option<Ticket>,
 }
 
-// SAFETY: the bytes never change, and any thread may drop a hold.
+// SAFETY: the bytes never change, and any thread may clear a hazard.
 unsafe impl Send for View {}
 // SAFETY: as above.
 unsafe impl Sync for View {}
@@ -38,33 +32,26 @@ unsafe impl Sync for View {}
 impl View {
     /// # Safety
     ///
-    /// The bytes are inside the arena, `hold` is `reader`'s on `line` and keeps them as they are,
-    /// and the view has been counted. `member` is the pointer that its opening has.
+    /// The bytes are inside the arena, `hazard` is `reader`'s on `line` and protects them, and the
+    /// view has been counted. `member` is the pointer that the arena's opening has.
     #[inline(always)]
     pub(super) unsafe fn new(
         member: NonNull<Member>,
         reader: ClientId,
-        hold: &Word,
+        hazard: &Word,
         line: u64,
         bytes: Range<usize>,
         ticket: Option<Ticket>,
     ) -> Self {
-        // SAFETY: the caller's word.
+        // SAFETY: the caller guarantees that the member exists and the bytes are inside the arena.
         let start = unsafe { member.as_ref().segment.read_only().add(bytes.start) };
-        Self {
-            start,
-            len: bytes.end - bytes.start,
-            member,
-            reader,
-            hold: hold.into(),
-            line,
-            ticket,
-        }
+        let len = bytes.end - bytes.start;
+        Self { start, len, member, reader, hazard: hazard.into(), line, ticket }
     }
 
     #[inline(always)]
     pub(super) fn member(&self) -> &Member {
-        // SAFETY: it lives while this view is counted.
+        // SAFETY: the member lives while this view is counted.
         unsafe { self.member.as_ref() }
     }
 
@@ -80,42 +67,32 @@ impl View {
     }
 
     #[inline(never)]
-    fn let_go(member: &Member, reader: ClientId, hold: &Word, line: u64, is_frozen: bool) {
+    fn let_go(member: &Member, reader: ClientId, hazard: &Word, line: u64, is_frozen: bool) {
         let client = member.present_client();
         if client.is_some_and(|client| client.id == reader) {
-            hold.set(0);
+            hazard.set(0);
         } else {
             member.drop_inherited(line);
         }
         if let Some(client) = client.filter(|_| is_frozen)
-            && let Err(error) = free_if_last(client, line)
+            && let Err(error) = client.free_unless_viewed(line)
         {
             say!(Error, "cannot free a frozen block: {error}");
         }
     }
 }
 
-fn free_if_last(client: Client<'_>, line: u64) -> Result<()> {
-    let offset = (line & !FROZEN) as usize * LINE;
-    let sub_pool = client.geometry.sub_pool_at(offset);
-    let Some(heap) = unless_busy(client.heap(sub_pool, Patience::Brief))? else {
-        client.sub_pools()[sub_pool].littered.set(1);
-        return Ok(());
-    };
-    heap.release_unless_viewed(offset)
-}
-
 impl Drop for View {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: it is in the member's mapping.
-        let (local, hold) = (self.member().local(), unsafe { self.hold.as_ref() });
-        match local {
-            Some(local) if local.id == self.reader && self.ticket.is_none() => hold.set(0),
-            _ => Self::let_go(self.member(), self.reader, hold, self.line, self.ticket.is_some()),
+        // SAFETY: the hazard is in the member's mapping.
+        let (thread, hazard) = (self.member().thread(), unsafe { self.hazard.as_ref() });
+        match thread {
+            Some(thread) if thread.id == self.reader && self.ticket.is_none() => hazard.set(0),
+            _ => Self::let_go(self.member(), self.reader, hazard, self.line, self.ticket.is_some()),
         }
-        // SAFETY: it was counted, and this is its end.
-        unsafe { Member::release(self.member, local.map(NonNull::from)) };
+        // SAFETY: the view was counted, and this is its end.
+        unsafe { Member::release(self.member, thread.map(NonNull::from)) };
     }
 }
 
@@ -124,7 +101,7 @@ impl Deref for View {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the bytes are mapped while this view is counted, and its hold keeps them.
+        // SAFETY: the bytes are mapped while this view is counted, and its hazard protects them.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }

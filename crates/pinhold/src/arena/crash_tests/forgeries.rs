@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{FUSE, Fuse, Stage, at_every_write, filled, is_killed, is_signalled};
-use crate::arena::format::state::{Kind, State};
-use crate::arena::shared::lock::Patience;
+use crate::arena::format::{BlockState, Kind};
+use crate::arena::shared::Patience;
 use crate::arena::{Arena, Block};
 use crate::{ErrorKind, Handle};
 
-/// Too long for a shelf of this arena, so its slab ends with it.
+/// A length too great for this arena's shelves, so that dropping the block ends its slab.
 const IN_A_SLAB: usize = 4600;
 
 fn arena() -> Arena {
@@ -17,7 +17,7 @@ fn arena() -> Arena {
 }
 
 /// Takes all free pages, and fills them with records in `state`.
-fn forge(arena: &Arena, state: State) -> Vec<Block> {
+fn forge(arena: &Arena, state: BlockState) -> Vec<Block> {
     let hasty = Arena::anonymous().lock_timeout(Default::default()).open_fd(arena).unwrap();
     let mut blocks: Vec<_> = std::iter::from_fn(|| hasty.alloc(4096).ok()).collect();
     for record in blocks.iter_mut().flat_map(|block| block.as_chunks_mut::<16>().0) {
@@ -28,7 +28,7 @@ fn forge(arena: &Arena, state: State) -> Vec<Block> {
 }
 
 #[track_caller]
-fn assert_untouched(blocks: &[Block], state: State) {
+fn assert_untouched(blocks: &[Block], state: BlockState) {
     let mut records = blocks.iter().flat_map(|block| block.as_chunks::<16>().0);
     assert!(records.all(|record| record[..8] == state.0.to_ne_bytes()), "a user's bytes changed");
 }
@@ -46,7 +46,7 @@ fn a_stopped_claim_meets_forgeries(finds_the_lock_taken: bool) {
             let client = arena.member().client().unwrap();
             let locked = Cell::new(finds_the_lock_taken.then(|| client.heap(0, Patience::Full)));
             let claim = |fuse: Fuse| {
-                arena.member().with_local(|_, _| Ok(())).unwrap();
+                arena.member().with_thread(|_, _| Ok(())).unwrap();
                 fuse.light();
                 let claimed = arena.claim(handle);
                 FUSE.store(0, Relaxed);
@@ -87,7 +87,7 @@ fn the_same_holds_for_a_claim_that_goes_round_a_stopped_client() {
 }
 
 #[test]
-fn ending_a_slab_that_a_claim_holds() {
+fn ending_a_slab_that_a_claim_protects() {
     let set = || {
         let stage = Stage::new(|builder| builder);
         let handle = filled(&stage.arena, IN_A_SLAB).export();
@@ -97,9 +97,9 @@ fn ending_a_slab_that_a_claim_holds() {
         let (other, block) = (Arena::from_fd(arena).unwrap(), arena.claim(handle).unwrap());
         let sub_pool = arena.geometry().sub_pool_at(handle.offset());
         let locked = other.member().client().unwrap().heap(sub_pool, Patience::Full).unwrap();
-        let guarded = arena.member().with_local(|client, local| {
-            let hold = |line| local.hold(client, line).inspect(|_| fuse.light());
-            client.with_true_spot(handle.offset(), hold, |spot| {
+        let guarded = arena.member().with_thread(|client, thread| {
+            let hazard = |line| thread.protect(client, line).inspect(|_| fuse.light());
+            client.with_true_spot(handle.offset(), hazard, |spot| {
                 drop((locked, block));
                 let page = &client.pages()[spot.unwrap().slab.unwrap() as usize];
                 Ok(page.record.state().kind())
@@ -126,17 +126,17 @@ fn a_value_that_was_freed_already_is_not_freed_from_a_users_bytes() {
             drop((arena.remove_key("key"), view));
             is_killed(0, |_| {
                 let client = arena.member().client().unwrap();
-                std::mem::forget(client.writer(Patience::Full).unwrap());
+                std::mem::forget(client.lock_keys(Patience::Full).unwrap());
                 assert!(client.free(offset, state).unwrap());
             });
-            drop(client.writer(Patience::Full).unwrap());
+            drop(client.lock_keys(Patience::Full).unwrap());
             let next = filled(&arena, 4608);
             assert!(std::ptr::eq(client.spot(next.offset()).unwrap().record, record));
             let locked = Cell::new(Some((client.heap(0, Patience::Full), next)));
             let collect = |fuse: Fuse| {
-                let writer = arena.member().client().unwrap().writer(Patience::Full).unwrap();
+                let writer = arena.member().client().unwrap().lock_keys(Patience::Full).unwrap();
                 fuse.light();
-                writer.collect().unwrap();
+                writer.collect_garbage().unwrap();
             };
             let mut forged = Vec::new();
             let was_stopped = is_signalled(libc::SIGSTOP, writes, collect, || {

@@ -10,11 +10,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::Duration;
 
+use super::shared::at_unlock::unchecked;
 use super::{Arena, ArenaBuilder, Block, View};
 
 /// The writes that this process may still make, plus one; or 0 for any number.
 static FUSE: AtomicU64 = AtomicU64::new(0);
-/// What it gets when they are used up.
+/// The signal that this process gets when its writes are used up.
 static SIGNAL: AtomicI32 = AtomicI32::new(0);
 
 /// Runs before every write to an arena's metadata.
@@ -43,7 +44,7 @@ fn is_killed(writes: u64, victim: impl FnOnce(Fuse)) -> bool {
     is_signalled(libc::SIGKILL, writes, victim, || {})
 }
 
-/// The same with any signal. If that stops the child, it goes on after `meanwhile`.
+/// Runs `victim` as `is_killed` does, with any signal. A stopped child goes on after `meanwhile`.
 fn is_signalled(
     signal: libc::c_int,
     writes: u64,
@@ -138,8 +139,8 @@ fn assert_whole(bytes: &[u8]) {
 
 /// Kills `victim` before each of its writes in turn, on a new stage each time.
 ///
-/// Each is tried with the survivor recovering, and with a relay of rescuers before it that are
-/// killed while they recover, each a few writes later than the last.
+/// Each kill is tried twice: with the survivor recovering, and with a relay of rescuers before the
+/// survivor, which are killed while they recover, each a few writes later than the last.
 fn at_every_write<T>(
     set: impl Fn() -> (Stage, T),
     victim: impl Fn(&Arena, &T, Fuse),
@@ -150,7 +151,8 @@ fn at_every_write<T>(
         loop {
             let mut was_killed = false;
             for has_rescuers in [false, true] {
-                let (stage, props) = set();
+                // Every stage is set alike, and `finish` has checks of its own.
+                let (stage, props) = if writes == 0 { set() } else { unchecked(&set) };
                 was_killed = is_killed(writes, |fuse| victim(&stage.arena, &props, fuse));
                 let rescue = |fuse: Fuse| {
                     stage.arena.member().client().unwrap();
@@ -160,7 +162,7 @@ fn at_every_write<T>(
                 let relay = (1..4).map(|leg| leg * (1 + writes % 29)).filter(|_| has_rescuers);
                 kills += relay.filter(|&writes| is_killed(writes, rescue)).count();
                 after(&stage.arena, props);
-                stage.finish();
+                unchecked(|| stage.finish());
                 kills += usize::from(was_killed);
             }
             if !was_killed {

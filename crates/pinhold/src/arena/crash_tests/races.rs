@@ -3,12 +3,12 @@
 use super::{filled, is_killed};
 use crate::arena::Arena;
 use crate::arena::format::LINE;
-use crate::arena::shared::holds::hold_word;
-use crate::arena::shared::lock::Patience;
+use crate::arena::shared::Patience;
+use crate::arena::shared::hazard_word;
 
 #[test]
-fn a_lookup_that_holds_a_stale_line_keeps_no_frozen_block() {
-    // Alone, or another test's fork could inherit the view.
+fn a_lookup_that_protects_a_stale_line_keeps_no_frozen_block() {
+    // The test runs alone, since another test's fork could inherit the view.
     crate::testkit::alone(|| {
         let arena = Arena::anonymous().size(1 << 20).create().unwrap();
         let view = filled(&arena, 64).freeze().unwrap();
@@ -16,14 +16,15 @@ fn a_lookup_that_holds_a_stale_line_keeps_no_frozen_block() {
         arena.reclaim().unwrap();
         // The lookup read a slot when this line was still an entry.
         let line = (view.offset() / LINE) as u64;
-        let hold = arena.member().with_local(|client, local| local.hold(client, line)).unwrap();
+        let hazard =
+            arena.member().with_thread(|client, thread| thread.protect(client, line)).unwrap();
         drop(view);
-        hold.set(0);
+        hazard.set(0);
         arena.alloc(arena.capacity()).unwrap();
     });
 }
 
-/// A claim of the first release may still exchange a word where the record was, and a handle may lie there.
+/// A claim of the first release may exchange a word where a record was, and a handle may lie there.
 #[test]
 fn no_part_of_a_handle_reads_as_its_blocks_state() {
     let arena = Arena::anonymous().size(1 << 20).create().unwrap();
@@ -35,7 +36,7 @@ fn no_part_of_a_handle_reads_as_its_blocks_state() {
 }
 
 #[test]
-fn a_hold_that_was_taken_as_the_reach_was_cut_back_goes_with_its_reader() {
+fn a_hazard_that_was_taken_as_the_reach_was_cut_back_goes_with_its_reader() {
     crate::testkit::alone(|| {
         let arena = Arena::anonymous().size(4 << 20).max_views(20_000).create().unwrap();
         let many_views = || (0..20_000).map(|_| arena.get("key").unwrap()).collect::<Vec<_>>();
@@ -45,7 +46,7 @@ fn a_hold_that_was_taken_as_the_reach_was_cut_back_goes_with_its_reader() {
         is_killed(0, |_| {
             let reader = arena.member().client().unwrap();
             assert!(reader.scan_len() < 15_000);
-            reader.spare_holds()[15_000].set(hold_word(reader.id, line));
+            reader.spare_hazards()[15_000].set(hazard_word(reader.id, line));
         });
         arena.reclaim().unwrap();
         let views = many_views();
@@ -55,9 +56,9 @@ fn a_hold_that_was_taken_as_the_reach_was_cut_back_goes_with_its_reader() {
     });
 }
 
-/// Or scans would grow by hundreds of holds for each view, and finding a free one with them.
+/// Otherwise each view would lengthen scans, and searches for a free hazard, by hundreds of words.
 #[test]
-fn a_thread_that_only_freezes_keeps_its_holds_together() {
+fn a_thread_that_only_freezes_keeps_its_hazards_together() {
     crate::testkit::alone(|| {
         let arena = Arena::anonymous().size(16 << 20).create().unwrap();
         let blocks = [64; 500].map(|len| filled(&arena, len));

@@ -1,11 +1,11 @@
-//! The protocols. In a forked victim the survivor's views are inherited, so each also has holds.
+//! One scene for each protocol. A forked victim inherits the survivor's views, so it has hazards.
 
 use std::mem::forget;
 use std::time::Duration;
 
 use super::{Fuse, Stage, assert_whole, at_every_write, contents, filled, is_killed};
 use crate::arena::format::PAGE;
-use crate::arena::shared::lock::Patience;
+use crate::arena::shared::Patience;
 use crate::arena::{Arena, WhenFull};
 use crate::{ErrorKind, Handle};
 
@@ -123,7 +123,7 @@ fn recovering_from_a_client_that_died_with_every_lock() {
             drop(filled(arena, 700));
             let client = arena.member().client().unwrap();
             forget(client.lock(&client.header().census.lock, Patience::Full));
-            forget(client.writer(Patience::Full));
+            forget(client.lock_keys(Patience::Full));
             (0..3).for_each(|index| forget(client.heap(index, Patience::Full)));
         });
         (stage, ())
@@ -174,7 +174,7 @@ fn splitting_the_index() {
         assert_eq!(arena.member().segment.depth(), 1);
     };
     at_every_write(set, victim, |arena, count| {
-        // With no lock, so before any repair.
+        // Lookups take no lock, so these come before any repair.
         (0..count).for_each(|key| assert!(arena.contains(key.to_le_bytes()).unwrap()));
     });
 }
@@ -189,7 +189,7 @@ fn moving_a_table() {
     let victim = |arena: &Arena, _: &u32, fuse: Fuse| {
         let client = arena.member().client().unwrap();
         let page = client.directory()[1].get();
-        let writer = client.writer(Patience::Full).unwrap();
+        let writer = client.lock_keys(Patience::Full).unwrap();
         // As in a split, most writes only fill a page that nobody else sees.
         Fuse(if fuse.0 < 30 { fuse.0 } else { fuse.0 + 480 }).light();
         writer.move_tables_from(&(page..page + 1)).unwrap();

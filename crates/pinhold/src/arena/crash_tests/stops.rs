@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use super::{Fuse, Stage, assert_whole, contents, filled, is_signalled};
 use crate::ErrorKind::TimedOut;
 use crate::arena::Arena;
-use crate::arena::shared::lock::Patience;
+use crate::arena::shared::Patience;
+use crate::arena::shared::at_unlock::unchecked;
 
 #[test]
 fn at_every_write_of_a_bit_of_everything() {
@@ -27,7 +28,7 @@ fn at_every_write_of_a_bit_of_everything() {
             let hasty = Arena::anonymous().lock_timeout(Duration::ZERO).open_fd(&arena).unwrap();
             drop(filled(&arena, 700));
             let others = || {
-                // These never wait.
+                // The calls before the loop never wait for the stopped client.
                 assert_whole(&arena.get("read").unwrap().unwrap());
                 let block = arena.claim(stage.blocks.pop().unwrap().export()).unwrap();
                 stage.views[1] = block.freeze().unwrap();
@@ -39,7 +40,7 @@ fn at_every_write_of_a_bit_of_everything() {
             let was_stopped =
                 is_signalled(libc::SIGSTOP, writes, |fuse| victim(&arena, fuse), others);
             drop(hasty);
-            stage.finish();
+            unchecked(|| stage.finish());
             if !was_stopped {
                 assert!(writes > 100);
                 break;

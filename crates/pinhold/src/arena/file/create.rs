@@ -6,14 +6,11 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use super::reserve::{self, no_room};
-use super::{Name, failed};
-use crate::arena::format::geometry::{Geometry, flag};
-use crate::arena::format::layout::NO_NODE;
-use crate::arena::format::state::ClientId;
-use crate::arena::shared::Client;
-use crate::arena::shared::lock::Patience;
-use crate::arena::shared::segment::Segment;
+use super::name::Name;
+use super::open::failed;
+use super::reserve::{check_folder, check_length, check_memory, check_node, no_room};
+use crate::arena::format::{ClientId, Geometry, NO_NODE, flag};
+use crate::arena::shared::{Client, Patience, Segment};
 use crate::memory::placement;
 use crate::runtime::callback::say;
 use crate::sys::descriptor;
@@ -40,7 +37,7 @@ impl<'a> Draft<'a> {
             let file = match name {
                 Some(name) => {
                     let file = hidden_file(name)?;
-                    // Not when opening, where the umask would have its say.
+                    // The mode is set after opening, so that the umask does not change it.
                     file.set_permissions(Permissions::from_mode(mode))?;
                     file
                 }
@@ -63,13 +60,13 @@ impl<'a> Draft<'a> {
     /// Reserves the memory and lays the arena out. Returns its file.
     pub(crate) fn build(self, mut geometry: Geometry, placement: &Placement) -> Result<File> {
         let size = geometry.size;
-        reserve::check_length(size)?;
+        check_length(size)?;
         if !self.space.is_hugetlbfs {
             if let Some(name) = self.name {
-                reserve::check_folder(size, name.folder(), &self.space)?;
+                check_folder(size, name.folder(), &self.space)?;
             }
             if self.space.is_tmpfs {
-                reserve::check_memory(size)?;
+                check_memory(size)?;
             }
         }
         let cannot = |cause: io::Error| self.not_reserved(size, &cause);
@@ -77,14 +74,14 @@ impl<'a> Draft<'a> {
         let file = self.file.try_clone().map_err(cannot)?;
         let segment = Segment::map(file, geometry, Duration::ZERO);
         let segment = segment.map_err(|cause| match self.space.is_hugetlbfs {
-            // That is where huge pages are set aside.
+            // On hugetlbfs, mapping is the step that reserves the huge pages.
             true => cannot(cause),
             false => Error::no_memory("the arena", &cause),
         })?;
         let nodes = self.place(&segment, placement, &mut geometry)?;
 
-        // Only now: pages that exist already would not follow the policy. hugetlbfs keeps a policy
-        // with the mapping, so its pages must come through that.
+        // Pages are made after the policy is set, since existing ones would not follow it.
+        // hugetlbfs keeps a policy with the mapping, so its pages must be made through the mapping.
         if geometry.has(flag::HUGE_PAGES) {
             segment.mapping().populate().map_err(|cause| match cause.raw_os_error() {
                 Some(libc::EINVAL) => no_huge_pages(&cause),
@@ -130,9 +127,7 @@ impl<'a> Draft<'a> {
             Ok(()) => {
                 if self.space.is_tmpfs && placement::nodes().len() > 1 {
                     let share = geometry.size / nodes.len();
-                    nodes
-                        .iter()
-                        .try_for_each(|&node| reserve::check_node(geometry.size, node, share))?;
+                    nodes.iter().try_for_each(|&node| check_node(geometry.size, node, share))?;
                 }
                 geometry.flags |= flag::BOUND;
                 return Ok(sub_pools.map(|index| node_of(index).into()).collect());
@@ -177,16 +172,12 @@ impl<'a> Draft<'a> {
 fn hidden_file(name: &Name) -> io::Result<File> {
     let mut options = File::options();
     options.read(true).write(true).mode(0o600);
+    let unsupported = [libc::EOPNOTSUPP, libc::EISDIR, libc::EINVAL];
     match options.clone().custom_flags(libc::O_TMPFILE).open(name.folder()) {
-        // A kernel that does not know the flag takes it for a wish to write the folder.
-        Err(cause)
-            if matches!(
-                cause.raw_os_error(),
-                Some(libc::EOPNOTSUPP | libc::EISDIR | libc::EINVAL)
-            ) =>
-        {
+        // A kernel that does not know the flag reports an attempt to write to the folder.
+        Err(cause) if cause.raw_os_error().is_some_and(|code| unsupported.contains(&code)) => {
             name.clear_up_other_drafts();
-            // A creator that was killed may have left one, even with a living arena behind it.
+            // A killed creator may have left a draft, which may even be a link to a living arena.
             let _ = std::fs::remove_file(name.draft_path());
             options.create_new(true).open(name.draft_path())
         }
@@ -200,7 +191,7 @@ fn lay_out(segment: &Segment, geometry: Geometry, nodes: Vec<u64>) -> Result<()>
     for (index, node) in nodes.into_iter().enumerate() {
         let heap = founder.heap(index, Patience::Brief)?;
         heap.head.node.set(node);
-        heap.lay_out()?;
+        heap.list_as_one(heap.span.clone())?;
     }
     let settings = geometry.to_bytes();
     // SAFETY: the header starts with the settings, and nobody else has the file. A write
@@ -218,7 +209,7 @@ fn no_huge_pages(cause: &io::Error) -> Error {
     Error::caused(ErrorKind::Unsupported, message, cause)
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
     use crate::Arena;

@@ -6,24 +6,22 @@ use std::io::ErrorKind::NotFound;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::{failed, is_at};
+use super::open::{failed, is_at};
 use crate::sys::descriptor;
 use crate::sys::shm::{self, ByteLock};
 use crate::{Error, ErrorKind, Result};
 
 const PREFIX: &str = "pinhold.";
-/// Of the empty file that creators of one name take turns on.
+/// The prefix of the empty file that the creators of one name lock in turn.
 const TURN_PREFIX: &str = "pinhold-new.";
-/// Of an arena that is being made, where the file system has no unnamed files.
+/// The prefix of an arena that is being made, where the file system has no unnamed files.
 const DRAFT_PREFIX: &str = "pinhold-draft.";
 const MAX_LEN: usize = 200;
 
 /// Where named arenas live unless a builder says otherwise.
 pub(crate) fn folder() -> PathBuf {
-    std::env::var_os("PINHOLD_DIR")
-        .filter(|set| !set.is_empty())
-        .unwrap_or("/dev/shm".into())
-        .into()
+    let set = std::env::var_os("PINHOLD_DIR").filter(|set| !set.is_empty());
+    set.unwrap_or("/dev/shm".into()).into()
 }
 
 /// The names of the arenas in a folder, in order.
@@ -88,7 +86,7 @@ impl Name {
         self.folder().join(format!("{TURN_PREFIX}{}", self.name))
     }
 
-    /// Only the holder of the name's [`Turn`] uses it.
+    /// The path of the draft, which only the holder of the name's [`Turn`] uses.
     pub(super) fn draft_path(&self) -> PathBuf {
         self.folder().join(format!("{DRAFT_PREFIX}{}", self.name))
     }
@@ -122,7 +120,7 @@ impl Name {
         Err(Error::new(kind, format!("cannot {verb} {self}: {why}")))
     }
 
-    /// `None` if there is no such file.
+    /// Opens a file if it can be trusted. Returns `None` if there is no such file.
     fn open_file(
         &self,
         path: &Path,
@@ -133,11 +131,8 @@ impl Name {
         options.read(true).write(true).create(create.is_some()).mode(create.unwrap_or(0));
         let verb = if create.is_some() { "create" } else { "open" };
         let cannot = |cause| failed(format_args!("{verb} {self}"), &cause);
-        match options
-            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
-            .open(path)
-            .and_then(descriptor::past_streams)
-        {
+        options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
+        match options.open(path).and_then(descriptor::past_streams) {
             Ok(file) => {
                 self.vet(&file.metadata().map_err(cannot)?, verb, trusted)?;
                 Ok(Some(file))
@@ -162,7 +157,7 @@ impl Name {
             let file = self.open_file(&path, Some(mode), trusted)?.expect("it was created");
             let taken = ByteLock::Exclusive.take(&file, 0);
             taken.map_err(|cause| failed(format_args!("create {self}"), &cause))?;
-            // The one before has removed its file, unless it was killed.
+            // The previous creator has removed the file that it locked, unless it was killed.
             if is_at(&file, &path) {
                 return Ok(Turn { file, path, draft: self.draft_path() });
             }
@@ -190,7 +185,7 @@ impl Name {
         }
     }
 
-    /// The same for this user's other drafts in the folder, which keep their memory until then.
+    /// Clears up this user's other drafts in the folder, which keep their memory until removed.
     pub(super) fn clear_up_other_drafts(&self) {
         for name in names_after(DRAFT_PREFIX, self.folder()).unwrap_or_default() {
             if let Some(other) = Self::new(&name, self.folder()).ok().filter(|_| name != self.name)
@@ -226,10 +221,10 @@ pub(crate) struct Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        // The draft first: it is found through the turn.
+        // The draft goes first, because a draft is found only through its turn's file.
         let _ = fs::remove_file(&self.draft);
         let _ = fs::remove_file(&self.path);
-        // Not by closing: a child that was forked meanwhile has a copy of the descriptor.
+        // Closing would not unlock: a child that was forked meanwhile has a copy of the descriptor.
         let _ = ByteLock::Released.try_take(&self.file, 0);
     }
 }

@@ -8,7 +8,7 @@ use crate::runtime::callback::say;
 use crate::sys::shm::{self, Space};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
-/// What the process itself is left, beyond the arena.
+/// The memory that must remain for the process itself, beyond the arena.
 const HEADROOM: usize = 8 << 20;
 
 pub(super) fn no_room(size: usize, why: impl std::fmt::Display) -> Error {
@@ -29,7 +29,7 @@ fn sum_of(path: impl AsRef<Path>, labels: &[&str]) -> Option<usize> {
     labels.iter().map(number).sum()
 }
 
-/// The arena, with the page tables and the kernel's index of its pages.
+/// The memory that an arena takes, with its page tables and the kernel's index of its pages.
 fn cost(size: usize) -> usize {
     size + size / 128 + HEADROOM
 }
@@ -66,7 +66,7 @@ pub(super) fn check_folder(size: usize, folder: &Path, space: &Space) -> Result<
     Ok(())
 }
 
-/// Cached files do not count as used, because the kernel drops them first.
+/// Checks the cgroups and the machine. Cached files count as free: the kernel drops them first.
 pub(super) fn check_memory(size: usize) -> Result<()> {
     for group in limits::memory_cgroups() {
         let read = |name: &str| {
@@ -98,7 +98,7 @@ pub(super) fn check_memory(size: usize) -> Result<()> {
     }
 }
 
-/// `share` of the arena's `size` is to be bound to `node`.
+/// Checks that `node` has room for its `share` of an arena of `size`.
 pub(super) fn check_node(size: usize, node: u32, share: usize) -> Result<()> {
     let path = format!("/sys/devices/system/node/node{node}/meminfo");
     let free = sum_of(path, &["MemFree:", "Active(file):", "Inactive(file):", "SReclaimable:"]);

@@ -1,7 +1,7 @@
-//! Size classes. Blocks of up to 64 KiB have one, and only those are kept on shelves.
+//! Size classes. Only blocks of up to 64 KiB have a class, and can be kept on shelves.
 
-use super::layout::Record;
-use super::{LINE, PAGE};
+use super::state::Record;
+use super::units::{LINE, PAGE};
 
 pub(crate) const CLASSES: usize = 52;
 const LARGEST: usize = 16 * PAGE;
@@ -39,7 +39,7 @@ static BY_LINES: [u8; LARGEST / LINE + 1] = {
     table
 };
 
-/// A size class. One of whole pages has an extent for each block; the others share slabs.
+/// A size class. If the size is whole pages, each block has an extent; otherwise they share slabs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Class(u8);
 
@@ -62,7 +62,7 @@ impl Class {
 
     #[inline(always)]
     pub(crate) fn index(self) -> usize {
-        // SAFETY: every constructor keeps to that.
+        // SAFETY: every constructor gives a number below `CLASSES`.
         unsafe { std::hint::assert_unchecked((self.0 as usize) < CLASSES) };
         self.0 as usize
     }

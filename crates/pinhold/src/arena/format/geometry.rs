@@ -1,23 +1,23 @@
-//! What is fixed when an arena is created, and where that puts its tables.
+//! The settings that are fixed when an arena is created, and the places of its tables.
 //!
-//! Each client checks this once and keeps a private copy, so no later damage can move a bound.
+//! Each client checks them once and keeps a private copy, so no later damage can move a bound.
 
 use std::ops::Range;
 
 use super::cell::{Half, Word};
-use super::layout::{Page, Seat};
+use super::hash::hash;
+use super::layout::{Page, SETTINGS_LEN, Seat};
 use super::state::ClientId;
-use super::{LINE, LINE_BITS, PAGE, hash};
+use super::units::{LINE, LINE_BITS, PAGE};
 
 pub(crate) const VERSION: u64 = 1;
-pub(crate) const SETTINGS_LEN: usize = 128;
 const MAGIC: u64 = u64::from_le_bytes(*b"pinhold\0");
 
 pub(crate) const MIN_SIZE: usize = 1 << 20;
 pub(crate) const MAX_SIZE: usize = (LINE << LINE_BITS) / 2;
 pub(crate) const MAX_SUB_POOLS: usize = 256;
 pub(crate) const MAX_SEATS: usize = ClientId::NO_SEAT;
-pub(crate) const MAX_HOLDS: usize = 1 << 30;
+pub(crate) const MAX_HAZARDS: usize = 1 << 30;
 /// The bits of a key's hash that the index keeps, which bound the directory's depth.
 pub(crate) const TAG_BITS: u32 = 64 - LINE_BITS;
 
@@ -38,7 +38,7 @@ pub(crate) struct Geometry {
     pub(crate) asked: usize,
     pub(crate) seats: usize,
     pub(crate) lanes: usize,
-    pub(crate) holds: usize,
+    pub(crate) hazards: usize,
     pub(crate) sub_pools: usize,
     /// Where the first sub-pool starts.
     pub(crate) payload: usize,
@@ -61,10 +61,10 @@ pub(crate) struct Tables {
     pub(crate) lanes: usize,
     pub(crate) pages: usize,
     pub(crate) directory: usize,
-    pub(crate) holds: usize,
+    pub(crate) hazards: usize,
     pub(crate) seats: usize,
     pub(crate) end: usize,
-    /// The directory has two to this many entries.
+    /// The directory has `1 << max_depth` entries.
     pub(crate) max_depth: u32,
 }
 
@@ -80,10 +80,10 @@ impl Geometry {
         let lanes = Tables::SUB_POOLS + self.sub_pools * PAGE;
         let pages = lanes + self.lanes * PAGE;
         let directory = after(pages, self.size / PAGE * size_of::<Page>());
-        let holds = after(directory, size_of::<Half>() << max_depth);
-        let seats = after(holds, self.holds * size_of::<Word>());
+        let hazards = after(directory, size_of::<Half>() << max_depth);
+        let seats = after(hazards, self.hazards * size_of::<Word>());
         let end = after(seats, self.seats * size_of::<Seat>());
-        Tables { lanes, pages, directory, holds, seats, end, max_depth }
+        Tables { lanes, pages, directory, hazards, seats, end, max_depth }
     }
 
     pub(crate) fn has(&self, flag: u64) -> bool {
@@ -115,7 +115,7 @@ impl Geometry {
         (MIN_SIZE..=MAX_SIZE).contains(&self.size)
             && (1..=MAX_SEATS).contains(&self.seats)
             && self.lanes <= MAX_SEATS
-            && (1..=MAX_HOLDS).contains(&self.holds)
+            && (1..=MAX_HAZARDS).contains(&self.hazards)
             && (1..=MAX_SUB_POOLS).contains(&self.sub_pools)
             && [self.size, self.payload, self.stride].iter().all(|n| n.is_multiple_of(PAGE))
             && (self.tables().end..self.size).contains(&self.payload)
@@ -123,10 +123,10 @@ impl Geometry {
     }
 
     pub(crate) fn to_bytes(self) -> [u8; SETTINGS_LEN] {
-        let Self { size, seats, lanes, holds, sub_pools, payload, stride, .. } = self;
+        let Self { size, seats, lanes, hazards, sub_pools, payload, stride, .. } = self;
         let words = [MAGIC, VERSION, self.id, self.flags]
             .into_iter()
-            .chain([size, seats, lanes, holds, sub_pools, payload, stride].map(|n| n as u64))
+            .chain([size, seats, lanes, hazards, sub_pools, payload, stride].map(|n| n as u64))
             .chain([self.claim_timeout_ms, self.quarantine_ms, self.asked as u64]);
         let mut bytes = [0; SETTINGS_LEN];
         for (place, word) in bytes.as_chunks_mut().0.iter_mut().zip(words) {
@@ -145,7 +145,7 @@ impl Geometry {
         if word(1) > VERSION {
             return Err(Unreadable::Newer(word(1)));
         }
-        let [size, seats, lanes, holds, sub_pools, payload, stride] =
+        let [size, seats, lanes, hazards, sub_pools, payload, stride] =
             std::array::from_fn(|index| word(4 + index) as usize);
         let geometry = Self {
             id: word(2),
@@ -153,7 +153,7 @@ impl Geometry {
             size,
             seats,
             lanes,
-            holds,
+            hazards,
             sub_pools,
             payload,
             stride,

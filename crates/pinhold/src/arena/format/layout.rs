@@ -1,34 +1,35 @@
-//! The structures in shared memory. All their fields are atomic, and any bits are a value.
+//! The structures in shared memory. All their fields are atomic, and any bit pattern is valid.
 //!
 //! Fields that different clients write lie 128 bytes apart.
 
 use std::mem::offset_of;
 
-use super::PAGE;
 use super::cell::{Half, Word};
 use super::class::CLASSES;
-use super::geometry::SETTINGS_LEN;
-use super::state::State;
+use super::state::Record;
+use super::units::PAGE;
+
+pub(crate) const SETTINGS_LEN: usize = 128;
 
 /// The first page.
 #[repr(C)]
 pub(crate) struct Header {
     _settings: [Word; SETTINGS_LEN / 8],
     pub(crate) census: Census,
-    pub(crate) holds: HoldsHeader,
+    pub(crate) hazards: HazardsHeader,
     pub(crate) writer: KeysWriter,
     pub(crate) reader: KeysReader,
-    /// For threads that have no lane.
+    /// The counters of the threads that have no lane.
     pub(crate) lookups: Lookups,
 }
 
 #[repr(C, align(128))]
 pub(crate) struct Census {
-    /// Held while a dead client is cleared away.
+    /// The lock that is taken to bury a dead client.
     pub(crate) lock: Word,
     /// The last serial number that a client took.
     pub(crate) serials: Word,
-    /// Changes after each dead client is cleared away.
+    /// A count that changes after each burial.
     pub(crate) deaths: Word,
     /// No seat from this one on was ever taken.
     pub(crate) seats_used: Word,
@@ -37,12 +38,12 @@ pub(crate) struct Census {
 }
 
 #[repr(C, align(128))]
-pub(crate) struct HoldsHeader {
-    /// How much of the table of holds is in use: for scanners below, for readers above.
+pub(crate) struct HazardsHeader {
+    /// How much of the spare table is in use: the low half for scans, the high half for readers.
     pub(crate) reach: Word,
-    /// Changes after holds were copied for a forked child.
+    /// A count that changes after hazards were copied for a forked child.
     pub(crate) copies: Word,
-    /// The longest that `reach` was before it was cut back.
+    /// The longest that `reach` was before it was shortened.
     pub(crate) furthest: Word,
 }
 
@@ -54,11 +55,11 @@ pub(crate) struct KeysWriter {
     pub(crate) evictions: Word,
     /// The line of the first entry that has left the index and is not freed yet.
     pub(crate) retired: Word,
-    /// Grows with what is retired; at a threshold the list is collected.
+    /// The weight of the retired entries. At a threshold they are collected.
     pub(crate) retired_weight: Word,
     /// The bytes stored since `clock` moved.
     pub(crate) stored: Word,
-    /// The page where eviction goes on.
+    /// The CLOCK hand: the page where eviction continues.
     pub(crate) hand: Word,
     /// Entries last used at this time or before may be evicted.
     pub(crate) horizon: Word,
@@ -69,9 +70,9 @@ pub(crate) struct KeysWriter {
 /// What every lookup reads, and a writer seldom changes.
 #[repr(C, align(128))]
 pub(crate) struct KeysReader {
-    /// A count of changes to the directory, above 8 bits of its depth.
+    /// The directory's seqlock: a count of changes, above 8 bits of the directory's depth.
     pub(crate) shape: Word,
-    /// The time by which recency is told.
+    /// The logical time with which entries are stamped when they are used.
     pub(crate) clock: Word,
 }
 
@@ -95,8 +96,8 @@ pub(crate) struct SubPool {
     pub(crate) exports_since: Word,
     /// The NUMA node, set at creation.
     pub(crate) node: Word,
-    /// 1 or 2 if a client may hold one of its slabs, in order to claim a block without the lock.
-    pub(crate) slabs_held: Word,
+    /// 1 or 2 if a claim that goes without the lock may have a hazard on one of the slabs.
+    pub(crate) slab_hazards: Word,
     _spare: [Word; 2],
     /// A bit for each of `bins` that is not empty.
     pub(crate) filled: [Word; BINS / 64],
@@ -111,34 +112,7 @@ pub(crate) struct SubPool {
 #[repr(C, align(128))]
 pub(crate) struct Tickets(pub(crate) Word);
 
-/// The truth about one block.
-#[repr(C)]
-pub(crate) struct Record {
-    state: Word,
-    /// The block's length, kept up to date only where another client needs it. For a slab, a bit
-    /// for each free slot.
-    pub(crate) len: Word,
-}
-
-impl Record {
-    #[inline(always)]
-    pub(crate) fn state(&self) -> State {
-        State(self.state.get())
-    }
-
-    #[inline(always)]
-    pub(crate) fn set_state(&self, state: State) {
-        self.state.set(state.0);
-    }
-
-    /// Changes the state if it is still `old`, and says whether it did.
-    #[inline]
-    pub(crate) fn change(&self, old: State, new: State) -> bool {
-        self.state.replace(old.0, new.0)
-    }
-}
-
-/// One for each page. Only that of an extent's first page has a state.
+/// The description of one page. Only an extent's first page has a state.
 #[repr(C)]
 pub(crate) struct Page {
     pub(crate) record: Record,
@@ -155,17 +129,17 @@ pub(crate) struct Page {
 pub(crate) struct Seat {
     /// The client that sits here, or 0.
     pub(crate) client: Word,
-    /// In the client's own PID namespace. It is only shown to people.
+    /// The client's process, in its own PID namespace. It is only shown to people.
     pub(crate) pid: Word,
     /// When a client with `has_device` was first seen dead, or 0.
     pub(crate) dead_since: Word,
     /// Not 0 if a device may be using the client's blocks.
     pub(crate) has_device: Half,
-    /// Not 0 if the client counts as holding every block.
-    pub(crate) holds_all: Half,
+    /// Not 0 if the client counts as having a hazard on every block.
+    pub(crate) protects_all: Half,
 }
 
-pub(crate) const LANE_HOLDS: usize = 16;
+pub(crate) const LANE_HAZARDS: usize = 16;
 pub(crate) const SHELF_DEPTH: usize = 8;
 
 /// What one thread writes on its hot paths.
@@ -174,7 +148,7 @@ pub(crate) struct Lane {
     /// The client whose thread uses it, or 0.
     pub(crate) client: Word,
     pub(crate) lookups: Lookups,
-    pub(crate) holds: [Word; LANE_HOLDS],
+    pub(crate) hazards: [Word; LANE_HAZARDS],
     /// The offsets of idle blocks that the client owns, or 0.
     pub(crate) shelves: [[Word; SHELF_DEPTH]; CLASSES],
 }
@@ -199,12 +173,12 @@ pub(crate) struct Trailer {
 }
 
 const _: () = {
-    assert!(offset_of!(Header, census) == 128 && offset_of!(Header, holds) == 256);
+    assert!(offset_of!(Header, census) == 128 && offset_of!(Header, hazards) == 256);
     assert!(offset_of!(Header, writer) == 384 && offset_of!(Header, reader) == 512);
     assert!(offset_of!(Header, lookups) == 640);
     assert!(offset_of!(SubPool, filled) == 64 && offset_of!(SubPool, bins) == 128);
     assert!(offset_of!(SubPool, slabs) == 1920 && offset_of!(SubPool, tickets) == 2176);
-    assert!(offset_of!(Lane, lookups) == 128 && offset_of!(Lane, holds) == 256);
+    assert!(offset_of!(Lane, lookups) == 128 && offset_of!(Lane, hazards) == 256);
     assert!(offset_of!(Lane, shelves) == 384);
     assert!(size_of::<SubPool>() == PAGE && size_of::<Lane>() == PAGE);
     assert!(size_of::<Table>() == PAGE && size_of::<Record>() == 16);

@@ -2,20 +2,32 @@
 //!
 //! Nothing here may change without a new format version.
 
-pub(super) mod cell;
-pub(super) mod class;
-pub(super) mod geometry;
+// Layers, lowest first.
+mod cell;
 mod hash;
-pub(super) mod layout;
-pub(super) mod state;
+mod units;
 
+mod state;
+
+mod class;
+
+mod layout;
+
+mod geometry;
+
+#[cfg(all(test, loom))]
+pub(super) mod model;
+
+pub(super) use cell::{Half, Word};
+pub(super) use class::{CLASSES, Class};
+pub(super) use geometry::{
+    Geometry, MAX_HAZARDS, MAX_SEATS, MAX_SIZE, MAX_SUB_POOLS, MIN_SIZE, TAG_BITS, Tables,
+    Unreadable, VERSION, flag,
+};
 pub(super) use hash::hash;
-
-/// The unit of extents, whatever the machine's page size is.
-pub(super) const PAGE: usize = 4096;
-/// The unit of blocks: each starts on a multiple of it.
-pub(super) const LINE: usize = 64;
-/// The bits that number a line, which make 16 TiB the bound on an arena.
-pub(super) const LINE_BITS: u32 = 38;
-/// Every process maps an arena at a multiple of this, so it is the largest alignment of a block.
-pub(super) const MAX_ALIGN: usize = 2 << 20;
+pub(super) use layout::{
+    BINS, BUCKET_SLOTS, BUCKETS, Header, KeysWriter, LANE_HAZARDS, Lane, Lookups, NO_NODE, Page,
+    SETTINGS_LEN, SHELF_DEPTH, Seat, SubPool, Table, Trailer,
+};
+pub(super) use state::{BlockState, ClientId, DETAIL_BITS, Kind, Record, Ticket};
+pub(super) use units::{LINE, LINE_BITS, MAX_ALIGN, PAGE};

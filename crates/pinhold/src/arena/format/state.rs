@@ -1,5 +1,7 @@
 //! The word that says what a block or an extent is.
 
+use super::cell::Word;
+
 /// The bits of a state below its kind.
 pub(crate) const DETAIL_BITS: u32 = 60;
 
@@ -13,11 +15,11 @@ pub(crate) enum Kind {
     Slab = 2,
     /// Part of a block that starts in an earlier sub-pool. The detail is that block's first page.
     Tail = 3,
-    /// The detail is the owner.
+    /// A block in use or on a shelf. The detail is the owner.
     Owned = 4,
-    /// The detail is the handle's ticket.
+    /// A block that waits for its claim. The detail is the ticket of its handle.
     Exported = 5,
-    /// The detail is the handle's ticket.
+    /// A read-only block. The detail is the ticket of its handle.
     Frozen = 6,
     /// A value, a key, or both. The detail is the line of the entry.
     Keyed = 7,
@@ -28,18 +30,18 @@ pub(crate) enum Kind {
 
 impl Kind {
     #[inline(always)]
-    pub(crate) fn with(self, detail: u64) -> State {
-        State((self as u64) << DETAIL_BITS | detail & ((1 << DETAIL_BITS) - 1))
+    pub(crate) fn with(self, detail: u64) -> BlockState {
+        BlockState((self as u64) << DETAIL_BITS | detail & ((1 << DETAIL_BITS) - 1))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct State(pub(crate) u64);
+pub(crate) struct BlockState(pub(crate) u64);
 
-impl State {
+impl BlockState {
     pub(crate) const BLANK: Self = Self(0);
     pub(crate) const FREE: Self = Self((Kind::Free as u64) << DETAIL_BITS);
-    /// Owned by nobody: the next sweep frees it.
+    /// A block that nobody owns, which the next sweep frees.
     pub(crate) const ABANDONED: Self = Self((Kind::Owned as u64) << DETAIL_BITS);
     pub(crate) const INDEX: Self = Self((Kind::Index as u64) << DETAIL_BITS);
 
@@ -85,14 +87,14 @@ impl Ticket {
         Self((now & Self::TIME_MASK) << Self::COUNT_BITS | count & ((1 << Self::COUNT_BITS) - 1))
     }
 
-    /// Its age in milliseconds. A ticket of another boot may lie in the future: its distance counts.
+    /// The age in milliseconds. For a ticket of another boot that lies ahead, it is the distance.
     pub(crate) fn age(self, now: u64) -> u64 {
         let age = now.wrapping_sub(self.0 >> Self::COUNT_BITS) & Self::TIME_MASK;
         age.min(Self::TIME_MASK + 1 - age)
     }
 }
 
-/// A client: a serial number that no other ever has, then its place in the client table.
+/// A client's id: a serial number that no other client ever has, then the client's seat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ClientId(pub(crate) u64);
 
@@ -117,9 +119,36 @@ impl ClientId {
         self.0 as usize & Self::NO_SEAT
     }
 
-    /// The state of a block that it owns.
+    /// The state of a block that this client owns.
     #[inline(always)]
-    pub(crate) fn owns(self) -> State {
+    pub(crate) fn owns(self) -> BlockState {
         Kind::Owned.with(self.0)
+    }
+}
+
+/// The record of one block, from which everything else about the block is derived.
+#[repr(C)]
+pub(crate) struct Record {
+    state: Word,
+    /// The block's length, kept up to date only where another client needs it. For a slab, a bit
+    /// for each free slot.
+    pub(crate) len: Word,
+}
+
+impl Record {
+    #[inline(always)]
+    pub(crate) fn state(&self) -> BlockState {
+        BlockState(self.state.get())
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_state(&self, state: BlockState) {
+        self.state.set(state.0);
+    }
+
+    /// Changes the state if it is still `old`, and says whether it did.
+    #[inline]
+    pub(crate) fn change(&self, old: BlockState, new: BlockState) -> bool {
+        self.state.replace(old.0, new.0)
     }
 }

@@ -1,19 +1,17 @@
-//! Runs of pages: best fit, splitting and merging.
+//! Extents, which are runs of pages: segregated best fit, splitting and merging.
 //!
 //! An extent is marked free only while it is on a list. It is blank while it is cut or joined, so
 //! no page inside an extent ever has a state, and a repair takes a blank extent for a free one.
 
 use std::ops::Range;
 
-use super::Heap;
+use super::locked::Heap;
 use crate::Result;
-use crate::arena::format::cell::Half;
-use crate::arena::format::layout::{BINS, Page, SubPool};
-use crate::arena::format::state::State;
+use crate::arena::format::{BINS, BlockState, Half, Page, SubPool};
 
 /// Lengths below this have a bin each. Above it, each power of two has eight.
 const EXACT: u32 = 256;
-/// How far a search usually goes down one list. Each aligned block may leave a gap that suits none.
+/// How far a search usually goes down a list, which aligned blocks can fill with useless gaps.
 const TRIES: usize = 16;
 
 #[inline(always)]
@@ -62,27 +60,31 @@ impl<'a> Heap<'a> {
         Ok(())
     }
 
-    /// Makes a blank extent a free one.
+    /// Puts a blank extent on its list, and marks it free.
     #[inline(always)]
     pub(super) fn list(&self, first: u32, pages: u32) -> Result<()> {
+        debug_assert!(
+            pages > 0 && first + pages <= self.span.end,
+            "an extent is inside its sub-pool"
+        );
         let (page, bin) = (self.page(first)?, bin_of(pages));
         self.page(first + pages - 1)?.head.set(first);
         self.link(&self.head.bins[bin], first, page)?;
         let filled = &self.head.filled[bin / 64];
         filled.set(filled.get() | 1 << (bin % 64));
-        page.record.set_state(State::FREE);
+        page.record.set_state(BlockState::FREE);
         Ok(())
     }
 
-    /// Makes a free extent a blank one, and returns its length.
+    /// Takes a free extent off its list, marks it blank, and returns its length.
     #[inline(always)]
     pub(super) fn unlist(&self, first: u32) -> Result<u32> {
         let page = self.page(first)?;
         let pages = self.length(first, page)?;
-        if page.record.state() != State::FREE {
+        if page.record.state() != BlockState::FREE {
             return Err(self.damaged());
         }
-        page.record.set_state(State::BLANK);
+        page.record.set_state(BlockState::BLANK);
         let bin = bin_of(pages);
         self.unlink(&self.head.bins[bin], page)?;
         let filled = &self.head.filled[bin / 64];
@@ -93,6 +95,7 @@ impl<'a> Heap<'a> {
     /// Cuts a blank extent of `pages` in two, at `keep`.
     #[inline(always)]
     fn split(&self, first: u32, pages: u32, keep: u32) -> Result<()> {
+        debug_assert!((1..pages).contains(&keep), "a split leaves no part empty");
         self.page(first + keep)?.pages.set(pages - keep);
         self.page(first)?.pages.set(keep);
         Ok(())
@@ -117,8 +120,8 @@ impl<'a> Heap<'a> {
         Ok(())
     }
 
-    /// Makes a blank extent of `wanted` pages in the shortest free one that `place` finds a start
-    /// in. Unless it is `thorough`, it soon passes on from a list whose extents do not suit.
+    /// Makes a blank extent of `wanted` pages in the shortest free extent where `place` finds a
+    /// start. Unless the search is `thorough`, it tries only the first few extents of each list.
     #[inline]
     pub(super) fn take_pages(
         &self,
@@ -127,7 +130,7 @@ impl<'a> Heap<'a> {
         place: impl Fn(Range<u32>) -> Option<u32>,
     ) -> Result<Option<u32>> {
         let mut from = bin_of(wanted);
-        // A list that damage has made a ring ends here.
+        // The steps are bounded, because damage can turn a list into a ring.
         let mut steps = self.span.len();
         while let Some(bin) = filled_bin(self.head, from) {
             let (mut first, mut tried) = (self.head.bins[bin].get(), 0);
@@ -150,21 +153,28 @@ impl<'a> Heap<'a> {
         let pages = self.client.pages();
         let first = pages.get(end as usize - 1)?.head.get();
         let page = pages.get(first as usize).filter(|_| (self.span.start..end).contains(&first))?;
-        (page.record.state() == State::FREE && page.pages.get() == end - first).then_some(first)
+        (page.record.state() == BlockState::FREE && page.pages.get() == end - first)
+            .then_some(first)
     }
 
     /// Frees a blank extent, and merges it with free neighbours.
     #[inline]
     pub(super) fn release_pages(&self, mut first: u32) -> Result<()> {
         let mut end = first + self.length(first, self.page(first)?)?;
-        if end < self.span.end && self.page(end)?.record.state() == State::FREE {
+        if end < self.span.end && self.page(end)?.record.state() == BlockState::FREE {
             end += self.unlist(end)?;
         }
         if let Some(before) = self.free_before(first) {
             self.unlist(before)?;
             first = before;
         }
-        self.page(first)?.pages.set(end - first);
-        self.list(first, end - first)
+        self.list_as_one(first..end)
+    }
+
+    /// Makes a run of blank extents, or a new sub-pool, one free extent.
+    #[inline(always)]
+    pub(crate) fn list_as_one(&self, Range { start, end }: Range<u32>) -> Result<()> {
+        self.page(start)?.pages.set(end - start);
+        self.list(start, end - start)
     }
 }

@@ -1,21 +1,21 @@
 //! Blocks that go on from one sub-pool into the next ones.
 //!
-//! The first extent has the block's record, and each later one is a tail at the start of its
-//! sub-pool. Tails are made before the record and freed after it, and one that no record reaches
-//! is free space. Locks are taken in the order of the sub-pools.
+//! The first extent has the block's record, and each later extent is a tail at the start of its
+//! sub-pool. Tails are made before the record and freed after it. A tail that no record reaches is
+//! an *orphan*, and is free space. Locks are taken in the order of the sub-pools.
 
 use std::ops::Range;
 
-use super::{Heap, Shape, Spot};
+use super::locked::Heap;
+use super::spot::Spot;
+use super::take::Shape;
 use crate::Result;
-use crate::arena::format::PAGE;
-use crate::arena::format::state::{Kind, State};
-use crate::arena::shared::Client;
-use crate::arena::shared::lock::{Patience, unless_busy};
+use crate::arena::format::{BlockState, Kind};
+use crate::arena::shared::{Client, Patience};
 
 impl Client<'_> {
-    /// Makes a block out of free space on both sides of a border between these sub-pools, if there
-    /// is any that is enough.
+    /// Makes a block out of a free run that crosses borders between these sub-pools, if there is
+    /// one.
     pub(crate) fn take_spanning(
         self,
         shape: Shape,
@@ -25,14 +25,14 @@ impl Client<'_> {
         if !shape.has_own_extent() || sub_pools.len() < 2 {
             return Ok(None);
         }
-        // The sub-pools that the present run of free pages touches, and its extent in the first.
+        // The sub-pools that the present free run touches, and the run's first page.
         let mut run: Vec<Heap<'_>> = Vec::new();
         let mut first = 0u32;
         for sub_pool in sub_pools {
             let heap = self.heap(sub_pool, patience)?;
             heap.release_orphan()?;
             let page = heap.page(heap.span.start)?;
-            let is_free = page.record.state() == State::FREE;
+            let is_free = page.record.state() == BlockState::FREE;
             let free = if is_free { heap.length(heap.span.start, page)? } else { 0 };
             let start = first.next_multiple_of(shape.align);
             let (end, free_end) = (start + shape.pages(), heap.span.start + free);
@@ -64,31 +64,19 @@ fn join(run: &[Heap<'_>], first: u32, start: u32, shape: Shape) -> Result<usize>
 }
 
 impl Heap<'_> {
-    /// Frees what a block that was just freed here had in later sub-pools.
+    /// Frees the tails, in later sub-pools, of a block that was just freed here.
     #[cold]
     pub(super) fn release_tails(&self, spot: Spot<'_>) -> Result<()> {
         let at = |offset| self.client.geometry.sub_pool_at(offset);
         for sub_pool in at(spot.offset) + 1..=at(spot.bytes().end - 1) {
-            match unless_busy(self.client.heap(sub_pool, Patience::Brief))? {
-                Some(heap) => heap.release_orphan()?,
-                None => self.client.sub_pools()[sub_pool].littered.set(1),
-            }
+            self.client.heap_or_litter(sub_pool)?.map_or(Ok(()), |heap| heap.release_orphan())?;
         }
         Ok(())
     }
 
-    /// Whether this sub-pool starts with the tail of a block that is gone. No other block can have
-    /// come to reach it, because it was not free.
-    pub(crate) fn has_orphan(&self) -> Result<bool> {
-        let state = self.page(self.span.start)?.record.state();
-        let reaches = |spot: Spot<'_>| spot.bytes().contains(&(self.span.start as usize * PAGE));
-        let block = || self.client.spot(state.detail() as u32 as usize * PAGE);
-        Ok(state.kind() == Kind::Tail && !block().is_some_and(reaches))
-    }
-
     pub(super) fn release_orphan(&self) -> Result<()> {
         if self.has_orphan()? {
-            self.page(self.span.start)?.record.set_state(State::BLANK);
+            self.page(self.span.start)?.record.set_state(BlockState::BLANK);
             self.release_pages(self.span.start)?;
         }
         Ok(())

@@ -1,17 +1,12 @@
 //! Taking back what nobody uses: garbage, and blocks idle on shelves.
 
-use super::Heap;
+use super::locked::Heap;
 use crate::Result;
-use crate::arena::format::LINE;
-use crate::arena::format::layout::Lane;
-use crate::arena::format::state::{ClientId, Kind, State, Ticket};
-use crate::arena::shared::Client;
-use crate::arena::shared::census::SEIZED;
-use crate::arena::shared::holds::{FROZEN, Held};
-use crate::arena::shared::lock::{Patience, unless_busy};
+use crate::arena::format::{BlockState, ClientId, Kind, LINE, Lane, Ticket};
+use crate::arena::shared::{Client, FROZEN, Patience, Protected, shelf, unless_busy};
 use crate::sys::clock::{CLOCK_LAG_MS, now_ms};
 
-/// A scan of this many holds is worth making for a frozen block of any size.
+/// A scan of this many hazards is worth making for a frozen block of any size.
 const SHORT_SCAN: usize = 16 << 10;
 
 impl Heap<'_> {
@@ -45,7 +40,7 @@ impl Heap<'_> {
             Kind::Owned if !self.client.is_seated(ClientId(state.detail())) => {
                 garbage.push((spot, state));
             }
-            // Not `now`: exports go on meanwhile, however long this client is stopped.
+            // The clock is read again, since exports go on however long this client is stopped.
             Kind::Exported => match Ticket(state.detail()).age(now_ms()) {
                 age if expire && self.is_expired(age) => garbage.push((spot, state)),
                 age => oldest = oldest.max(age),
@@ -55,46 +50,51 @@ impl Heap<'_> {
         })?;
         self.head.exports_since.set(now.saturating_sub(oldest));
         if !frozen.is_empty() {
-            // Only now: a block is held before it is frozen.
-            let held = self.frozen_held(|line| line & FROZEN != 0);
-            garbage
-                .extend(frozen.into_iter().filter(|(spot, _)| !held.contains(spot.frozen_line())));
+            // The scan follows the walk, because a block gets its hazard before it is frozen.
+            let protected = self.protected_frozen(|line| line & FROZEN != 0);
+            garbage.extend(
+                frozen.into_iter().filter(|(spot, _)| !protected.contains(spot.frozen_line())),
+            );
         }
         for (spot, state) in garbage {
-            // It may have been claimed since, or exported by an owner that then left.
-            if spot.record.change(state, State::ABANDONED) {
+            // The block may have been claimed since, or exported by an owner that then left.
+            if spot.record.change(state, BlockState::ABANDONED) {
                 self.release(spot)?;
             }
         }
         Ok(())
     }
 
-    /// Frees the frozen block at `offset` if it has no view left. New views need this lock.
-    pub(crate) fn release_unless_viewed(&self, offset: usize) -> Result<()> {
-        let Some(spot) = self.block(offset, Kind::Frozen) else { return Ok(()) };
-        if self.client.scan_len() > SHORT_SCAN.max(spot.capacity / LINE) {
-            // A scan for each of many views would be quadratic. A sweep makes one for them all.
-            self.head.littered.set(1);
-            return Ok(());
-        }
-        let line = spot.frozen_line();
-        let is_viewed = self.frozen_held(|held| *held == line).contains(line);
-        if is_viewed { Ok(()) } else { self.release(spot) }
-    }
-
-    /// A scan, which the next sweep repeats if it gave no answer.
-    fn frozen_held(&self, wanted: impl Fn(&u64) -> bool) -> Held {
-        let held = self.client.held_among(wanted);
-        if matches!(held, Held::Unknown) {
+    /// Scans the hazards. If the scan gives no answer, it calls for another sweep.
+    fn protected_frozen(&self, wanted: impl Fn(&u64) -> bool) -> Protected {
+        let protected = self.client.protected_among(wanted);
+        if matches!(protected, Protected::Unknown) {
             self.head.littered.set(1);
         }
-        held
+        protected
     }
 }
 
 impl Client<'_> {
-    /// Frees the blocks on a lane's shelves, and says whether it could reach them all. The
-    /// lane's thread needs to do nothing, so it may be stopped.
+    /// Frees the frozen block on `line` if it has no view left. No view can be added meanwhile,
+    /// because that needs the sub-pool's lock too.
+    pub(crate) fn free_unless_viewed(self, line: u64) -> Result<()> {
+        let offset = (line & !FROZEN) as usize * LINE;
+        let Some(heap) = self.heap_or_litter(self.geometry.sub_pool_at(offset))? else {
+            return Ok(());
+        };
+        let Some(spot) = heap.block(offset, Kind::Frozen) else { return Ok(()) };
+        if self.scan_len() > SHORT_SCAN.max(spot.capacity / LINE) {
+            // A scan for each of many views would be quadratic. A sweep makes one for them all.
+            heap.head.littered.set(1);
+            return Ok(());
+        }
+        let is_viewed = heap.protected_frozen(|other| *other == line).contains(line);
+        if is_viewed { Ok(()) } else { heap.release(spot) }
+    }
+
+    /// Seizes and frees the blocks on a lane's shelves, and says whether no sub-pool was too busy.
+    /// The lane's thread takes no part, so it may be stopped.
     pub(crate) fn clear_shelves(self, lane: &Lane, patience: Patience) -> Result<bool> {
         let mut stuck = Vec::new();
         for place in lane.shelves.as_flattened() {
@@ -106,17 +106,13 @@ impl Client<'_> {
             if stuck.contains(&sub_pool) {
                 continue;
             }
-            // Taking the lock also settles a place that is seized already.
+            // Taking the lock also finishes a seizure that another client has begun.
             let Some(heap) = unless_busy(self.heap(sub_pool, patience))? else {
                 stuck.push(sub_pool);
                 continue;
             };
-            if word & SEIZED == 0 && place.replace(word, word | SEIZED) {
-                let spot = heap.block(word as usize, Kind::Owned);
-                let released = spot.map_or(Ok(()), |spot| heap.release(spot));
-                place.set(0);
-                released?;
-            }
+            let free = || heap.block(word as usize, Kind::Owned).map(|spot| heap.release(spot));
+            shelf::seize(place, word, free).flatten().transpose()?;
         }
         Ok(stuck.is_empty())
     }

@@ -1,14 +1,11 @@
 //! An entry: a key, then a trailer that ends a line. That line's number is the entry's name.
 //!
-//! It lies behind the value if the value's block has room, and else in a block of its own.
+//! The entry lies behind the value if the value's block has room, and else in a block of its own.
 
 use std::ops::Range;
 
-use crate::arena::format::LINE;
-use crate::arena::format::layout::Trailer;
-use crate::arena::format::state::{Kind, State};
-use crate::arena::shared::damaged;
-use crate::arena::shared::segment::Segment;
+use crate::arena::format::{BlockState, Kind, LINE, Trailer};
+use crate::arena::shared::{Segment, damaged};
 use crate::{Error, Result};
 
 pub(crate) const MAX_KEY_LEN: usize = 4096;
@@ -27,7 +24,7 @@ pub(crate) fn check_key(key: &[u8]) -> Result<()> {
     if key.len() <= MAX_KEY_LEN { Ok(()) } else { Err(too_long(key.len())) }
 }
 
-/// An entry whose key and value lie inside the arena. It means something only while it is held,
+/// An entry whose key and value lie inside the arena. It is valid only while a hazard protects it,
 /// or while the keys are locked.
 pub(crate) struct Entry<'a> {
     pub(crate) line: u64,
@@ -73,7 +70,7 @@ impl<'a> Entry<'a> {
     ) -> Result<Self> {
         let key_end = end - size_of::<Trailer>();
         let trailer: &Trailer = &segment.in_payload(key_end, 1)?[0];
-        // SAFETY: the caller's word.
+        // SAFETY: the caller owns the bytes before the trailer.
         unsafe { segment.address(key_end - key.len()).copy_from(key.as_ptr(), key.len()) };
         trailer.value.set((value.start | if is_apart { APART } else { 0 }) as u64);
         trailer.lens.set((value.len() << KEY_BITS | key.len()) as u64);
@@ -81,8 +78,8 @@ impl<'a> Entry<'a> {
         Self::at(segment, (end / LINE - 1) as u64)
     }
 
-    /// The state of its blocks.
-    pub(crate) fn state(&self) -> State {
+    /// The state of the entry's blocks.
+    pub(crate) fn state(&self) -> BlockState {
         Kind::Keyed.with(self.line)
     }
 
@@ -94,7 +91,7 @@ impl<'a> Entry<'a> {
         [self.value.start].into_iter().chain(own)
     }
 
-    /// About how much freeing it gains.
+    /// Roughly how many bytes freeing the entry gains.
     pub(crate) fn size(&self) -> usize {
         Self::block_len(self.value.len(), self.key.len())
     }

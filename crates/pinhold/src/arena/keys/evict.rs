@@ -1,18 +1,17 @@
-//! Making room by recency.
+//! Making room by recency, with a variant of CLOCK that has times in place of reference bits.
 //!
-//! A hand goes round the arena in the order of addresses, so that what it frees lies together. It
-//! takes entries last used no later than the horizon, which moves on after each lap.
+//! The hand goes round the arena in the order of addresses, so that what it frees lies together. It
+//! evicts the entries last used no later than the horizon, which advances after each lap.
 
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::ops::Range;
 
-use super::{Entry, Writer};
+use super::entry::Entry;
+use super::write::LockedKeys;
 use crate::Result;
-use crate::arena::format::PAGE;
-use crate::arena::format::state::{Kind, State};
+use crate::arena::format::{BlockState, Kind, PAGE};
 use crate::arena::heap::{Extent, Heap};
-use crate::arena::shared::holds::Held;
-use crate::arena::shared::lock::Patience;
+use crate::arena::shared::{Patience, Protected};
 
 /// A sub-pool's lock is given up after this many extents.
 const STRETCH: usize = 512;
@@ -31,7 +30,7 @@ struct Run<'a> {
     entries: Vec<Entry<'a>>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> LockedKeys<'a> {
     /// Visits the extents from page `from` to the end of the arena, until `visit` stops it.
     fn go_round(
         &self,
@@ -53,13 +52,13 @@ impl<'a> Writer<'a> {
         Ok(Continue(()))
     }
 
-    /// When an entry was last used. A time that has not come is damage, and counts as long ago.
+    /// When an entry was last used. A time in the future is damage, and counts as long ago.
     fn last_use(&self, entry: &Entry<'_>) -> u64 {
         let now = self.client.header().reader.clock.get();
         Some(entry.trailer.used.get()).filter(|&used| used <= now).unwrap_or(0)
     }
 
-    /// Says whether the entry was still in the index.
+    /// Evicts an entry, and says whether it was still in the index.
     fn evict(&self, entry: &Entry<'_>) -> Result<bool> {
         let found = self.lookup(entry.key)?.filter(|(_, found)| found.line == entry.line);
         if let Some((slot, _)) = found {
@@ -71,12 +70,12 @@ impl<'a> Writer<'a> {
 
     /// Evicts about `bytes` of the least recently used entries, and returns how much it did.
     pub(crate) fn evict_oldest(&self, bytes: usize) -> Result<usize> {
-        let (head, held, mut evicted) = (self.head, self.client.held(), 0);
-        // The rest of this lap, one that finds the oldest use, and one that takes it.
+        let (head, protected, mut evicted) = (self.head, self.client.protected(), 0);
+        // At most three laps: the rest of this one, one to find the oldest use, one to evict it.
         for _ in 0..3 {
             let lap = self.go_round(head.hand.get() as u32, |heap, extent| {
                 for (spot, state) in heap.blocks_in(extent)? {
-                    if state.kind() != Kind::Keyed || held.contains(state.detail()) {
+                    if state.kind() != Kind::Keyed || protected.contains(state.detail()) {
                         continue;
                     }
                     let entry = Entry::at(self.client.segment, state.detail())?;
@@ -95,7 +94,7 @@ impl<'a> Writer<'a> {
             }
             self.start_lap();
         }
-        self.collect()?;
+        self.collect_garbage()?;
         Ok(evicted)
     }
 
@@ -103,7 +102,7 @@ impl<'a> Writer<'a> {
         let (head, clock) = (self.head, &self.client.header().reader.clock);
         let horizon = head.oldest.get().max(head.horizon.get().saturating_add(1)).min(clock.get());
         if horizon == clock.get() {
-            // Or what is used from now on would be no safer than the rest.
+            // Advance the clock, so that values used from now on are newer than the horizon.
             clock.add(1);
         }
         head.horizon.set(horizon);
@@ -111,48 +110,48 @@ impl<'a> Writer<'a> {
         head.hand.set(0);
     }
 
-    /// Clears the way for one free run of `pages`. If there can be none, it evicts nothing.
+    /// Clears the way for one free run of `pages`. If no such run is possible, it evicts nothing.
     pub(crate) fn evict_run(&self, pages: u32) -> Result<Clearing> {
-        let (held, hand) = (self.client.held(), self.head.hand.get() as u32);
+        let (protected, hand) = (self.client.protected(), self.head.hand.get() as u32);
         let now = self.client.header().reader.clock.get();
         let older_half = self.head.horizon.get().midpoint(now);
         let outcome =
             |has_changed| if has_changed { Clearing::Changed } else { Clearing::Needless };
         for (from, newest) in [(hand, older_half), (0, older_half), (0, u64::MAX)] {
-            if let Some(run) = self.find_run(from, pages, newest, &held, false)? {
+            if let Some(run) = self.find_run(from, pages, newest, &protected, false)? {
                 self.head.hand.set(run.pages.end.into());
                 let mut evicted = false;
                 for entry in &run.entries {
                     evicted |= self.evict(entry)?;
                 }
-                self.collect()?;
+                self.collect_garbage()?;
                 return Ok(outcome(evicted));
             }
         }
-        // Where the index grew in a full arena, its tables lie all over it.
-        match self.find_run(0, pages, u64::MAX, &held, true)? {
+        // If the index grew while the arena was full, its tables are scattered and block all runs.
+        match self.find_run(0, pages, u64::MAX, &protected, true)? {
             Some(run) => self.move_tables_from(&run.pages).map(outcome),
             None => Ok(Clearing::Impossible),
         }
     }
 
-    /// The first run of `pages` with nothing in it but entries that are not held and were not used
-    /// after `newest`, and with `has_tables` also tables of the index.
+    /// The first run of `pages` that has only unprotected entries last used no later than `newest`.
+    /// With `has_tables`, the run may also have tables of the index.
     fn find_run(
         &self,
         from: u32,
         pages: u32,
         newest: u64,
-        held: &Held,
+        protected: &Protected,
         has_tables: bool,
     ) -> Result<Option<Run<'a>>> {
         let (mut start, mut end, mut entries) = (None, 0, Vec::new());
         let found = self.go_round(from, |heap, extent| {
-            // A tail shares the fate of the extent before it.
+            // A tail is clear only if the extent before it is, since that has the block's record.
             let mut is_clear = extent.state.kind() != Kind::Tail || start.is_some();
-            let is_movable = |state: State| has_tables && state == State::INDEX;
+            let is_movable = |state: BlockState| has_tables && state == BlockState::INDEX;
             for (_, state) in heap.blocks_in(extent)?.filter(|&(_, state)| !is_movable(state)) {
-                is_clear &= state.kind() == Kind::Keyed && !held.contains(state.detail());
+                is_clear &= state.kind() == Kind::Keyed && !protected.contains(state.detail());
                 if is_clear {
                     let entry = Entry::at(self.client.segment, state.detail())?;
                     is_clear = self.last_use(&entry) <= newest;

@@ -1,16 +1,16 @@
-//! The index: tables of one page each, which split as they fill, under a directory.
+//! The index, by extendible hashing: tables of one page each, which split as they fill, under a
+//! directory. The directory names each table only once, so it never has to be doubled.
 //!
-//! Table `n` has the tags whose low bits are `n`, but for those that a later split took. A key has
-//! two buckets in its table and never moves within it, so a removal is a write of 0, and no
-//! reader can miss a key that stays.
+//! Table `n` has the tags whose low bits are `n`, except those that a later split took. A key has
+//! two buckets in its table and never moves within the table, so a removal is a write of 0.
+//!
+//! Readers check the directory against `shape`, as in a seqlock. They never wait for a writer,
+//! because the index is valid after each write.
 
-use super::Entry;
+use super::entry::Entry;
 use crate::Result;
-use crate::arena::format::cell::Word;
-use crate::arena::format::geometry::TAG_BITS;
-use crate::arena::format::layout::{BUCKET_SLOTS, BUCKETS, Table};
-use crate::arena::format::{PAGE, hash};
-use crate::arena::shared::segment::Segment;
+use crate::arena::format::{BUCKET_SLOTS, BUCKETS, PAGE, TAG_BITS, Table, Word, hash};
+use crate::arena::shared::{Segment, Trial};
 
 pub(super) const TAG_MASK: u64 = (1 << TAG_BITS) - 1;
 const DEPTH_BITS: u32 = 8;
@@ -92,18 +92,18 @@ impl Segment {
         (own..self.tables.max_depth).find(|&bit| !is_split_at(bit)).unwrap_or(self.tables.max_depth)
     }
 
-    /// Finds a key with no lock. `hold` keeps the entry at a line from being freed until its
-    /// result is dropped. It tries again only if a writer has changed what it was reading.
+    /// Finds a key with no lock. `protect` publishes a hazard on a line. The search starts again
+    /// only if a writer has changed what it was reading.
     #[inline(always)]
-    pub(crate) fn find<H>(
-        &self,
+    pub(crate) fn find<'a>(
+        &'a self,
         key: &[u8],
-        hold: impl Fn(u64) -> Result<H>,
-    ) -> Result<Option<(Entry<'_>, H)>> {
+        protect: impl Fn(u64) -> Result<&'a Word>,
+    ) -> Result<Option<(Entry<'a>, Trial<'a>)>> {
         let (hash, shape) = (Hash::of(self, key), &self.header().reader.shape);
         'again: loop {
             let seen = shape.get();
-            // Until `shape` is read again, this may be a page that has left the index.
+            // Until `shape` is read again, `table` may be a page that has left the index.
             let table = match self.table_at(self.table_number(hash.tag(), self.depth_in(seen))) {
                 Err(_) if shape.get() != seen => continue,
                 table => table?,
@@ -114,13 +114,14 @@ impl Segment {
                     if word & TAG_MASK != hash.tag() || slot_line(word) == 0 {
                         continue;
                     }
-                    let held = hold(slot_line(word))?;
+                    let trial = Trial(protect(slot_line(word))?);
+                    // The hazard counts only if the entry is still in the index afterwards.
                     if slot.get() != word || shape.get() != seen {
                         continue 'again;
                     }
                     let entry = Entry::at(self, slot_line(word))?;
                     if entry.key == key {
-                        return Ok(Some((entry, held)));
+                        return Ok(Some((entry, trial)));
                     }
                 }
             }

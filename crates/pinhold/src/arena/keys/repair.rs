@@ -1,16 +1,28 @@
-//! Finishing what a writer that died began.
+//! Locking the keys, and finishing the work of a writer that died.
 
-use super::index::TAG_MASK;
-use super::{Entry, Writer, slot_line};
+use super::entry::Entry;
+use super::index::{TAG_MASK, slot_line};
+use super::write::LockedKeys;
 use crate::Result;
-use crate::arena::format::state::{Kind, State};
-use crate::arena::format::{LINE, PAGE};
-use crate::arena::shared::lock::Patience;
+use crate::arena::format::{BlockState, Kind, LINE, PAGE};
+use crate::arena::shared::{Client, Patience};
 
-impl Writer<'_> {
-    /// The index is the truth. Cut short, this leaves it as good as it was.
+impl<'a> Client<'a> {
+    /// Locks the keys, and repairs them if their last writer died.
+    pub(crate) fn lock_keys(self, patience: Patience) -> Result<LockedKeys<'a>> {
+        let head = &self.segment.header().writer;
+        let writer = LockedKeys { client: self, head, guard: self.lock(&head.lock, patience)? };
+        if writer.guard.needs_repair() {
+            writer.repair(patience)?;
+        }
+        Ok(writer)
+    }
+}
+
+impl LockedKeys<'_> {
+    /// Derives the rest from the index. If this is cut short, the next repair starts again.
     #[cold]
-    pub(super) fn repair(&self, patience: Patience) -> Result<()> {
+    fn repair(&self, patience: Patience) -> Result<()> {
         let (client, depth) = (self.client, self.client.depth());
         client.reshape(depth);
         let (mut lines, mut tables) = (Vec::new(), Vec::new());
@@ -19,7 +31,7 @@ impl Writer<'_> {
             for slot in client.table_at(number)?.as_flattened() {
                 match slot.get() {
                     0 => {}
-                    // A split had copied it, and not yet cleared it here.
+                    // A split had copied the slot, and had not yet cleared it here.
                     word if client.table_number(word & TAG_MASK, depth) != number => slot.set(0),
                     word => lines.push(slot_line(word)),
                 }
@@ -51,7 +63,7 @@ impl Writer<'_> {
             self.retire(&Entry::at(client.segment, line)?);
         }
         for offset in stray_tables {
-            client.free(offset, State::INDEX)?;
+            client.free(offset, BlockState::INDEX)?;
         }
         self.guard.set_needs_repair(false);
         Ok(())

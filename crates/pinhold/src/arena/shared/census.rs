@@ -1,26 +1,25 @@
-//! Who is in the arena: joining, leaving, and clearing away the dead.
+//! Who is in the arena: joining, leaving, and burying dead clients.
 //!
 //! A client is alive while it keeps the byte at its serial number locked. It is seated until it
 //! leaves or is buried. Blocks whose owner is not seated are garbage, which sweeps free.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 
-use super::Client;
+use super::client::Client;
 use super::lock::{Patience, unless_busy};
-use super::segment::Segment;
-use crate::arena::format::layout::{Lane, Seat};
-use crate::arena::format::state::ClientId;
+use super::segment::{Segment, damaged};
+use super::shelf;
+use crate::arena::format::{ClientId, Lane, Seat, Word};
 use crate::sys::clock;
 use crate::sys::shm::ByteLock;
 use crate::{Error, ErrorKind, Result};
 
 /// How many clients a newcomer looks at for the dead. Each look is a system call.
 const PATROL: usize = 4;
-/// Added to an offset on a shelf while a holder of its sub-pool's lock frees the block.
-pub(crate) const SEIZED: u64 = 1;
 
-/// A few of `all`. Successive clients get successive ones.
+/// Picks a few of `all` to check for dead clients. Successive clients pick successive ones.
 fn patrol<T>(all: &[T], id: ClientId) -> impl Iterator<Item = &T> {
     let start = id.serial() as usize * PATROL % all.len().max(1);
     all[start..].iter().chain(&all[..start]).take(PATROL)
@@ -49,7 +48,7 @@ impl Segment {
                 break;
             }
         }
-        let newcomer = newcomer.ok_or_else(super::damaged)?;
+        let newcomer = newcomer.ok_or_else(damaged)?;
         let serial = newcomer.id.serial();
         unless_busy(newcomer.bury_among(patrol(self.used_seats(), newcomer.id), Patience::Brief))?;
 
@@ -75,55 +74,33 @@ impl Segment {
         })
     }
 
-    /// It makes a system call. In doubt, a client is alive.
-    pub(crate) fn is_alive(&self, id: ClientId) -> bool {
-        id.serial() != 0 && ByteLock::is_taken(&self.file, id.serial()).unwrap_or(true)
-    }
-
-    pub(crate) fn is_seated(&self, id: ClientId) -> bool {
-        id.0 != 0 && self.seats().get(id.seat()).is_some_and(|seat| seat.client.get() == id.0)
-    }
-
-    /// The lanes that a client has.
-    pub(crate) fn lanes_of(&self, id: ClientId) -> impl Iterator<Item = &Lane> {
-        self.used_lanes().iter().filter(move |lane| lane.client.get() == id.0)
-    }
-
-    /// Gives up a client's holds, lanes and seat. It may be repeated if it is cut short.
+    /// Gives up a client's hazards, lanes and seat. If this is cut short, it can be repeated.
     fn unseat(&self, seat: &Seat, index: usize) {
-        self.drop_holds_of(index);
+        self.clear_hazards_of(index);
         for lane in self.lanes_of(ClientId(seat.client.get())) {
-            for place in lane.shelves.as_flattened() {
-                let offset = place.get();
-                if offset != 0 && offset & SEIZED == 0 {
-                    place.replace(offset, 0);
-                }
-            }
+            lane.shelves.as_flattened().iter().for_each(|place| _ = shelf::take(place));
             lane.client.set(0);
         }
         seat.has_device.set(0);
-        seat.holds_all.set(0);
+        seat.protects_all.set(0);
         seat.dead_since.set(0);
         seat.client.set(0);
     }
 }
 
 impl<'a> Client<'a> {
-    pub(crate) fn seat(self) -> &'a Seat {
-        &self.segment.seats()[self.id.seat()]
-    }
-
-    /// Leaves, owning no block.
+    /// Leaves the arena. The client must own no block.
     pub(crate) fn leave(self) {
-        let had_holds = self.seat().holds_all.get() != 0 || self.holds_of(self.id).next().is_some();
-        if had_holds {
-            // They may be the last on frozen blocks, which the sweep after a burial finds.
+        let had_hazards =
+            self.seat().protects_all.get() != 0 || self.hazards_of(self.id).next().is_some();
+        if had_hazards {
+            // Stay seated, to be buried: only the sweep after a burial frees what they protect.
             return;
         }
         self.unseat(self.seat(), self.id.seat());
     }
 
-    /// Takes a lane for a thread, and says which.
+    /// Takes a lane for a thread, and returns its number.
     pub(crate) fn take_lane(self) -> Option<usize> {
         let take = || {
             self.lanes().iter().enumerate().position(|(index, lane)| {
@@ -141,7 +118,32 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Unseats every dead client whose devices have had their time.
+    /// Publishes a hazard on `line`. If all hazards are taken, it buries the dead to get theirs.
+    #[inline(always)]
+    pub(crate) fn protect(
+        self,
+        line: u64,
+        lane: Option<&'a Lane>,
+        cursor: &Cell<usize>,
+    ) -> Result<&'a Word> {
+        self.try_protect(line, lane, cursor)
+            .map_or_else(|| self.protect_after_burial(line, cursor), Ok)
+    }
+
+    #[cold]
+    fn protect_after_burial(self, line: u64, cursor: &Cell<usize>) -> Result<&'a Word> {
+        let buried = self.bury_dead(Patience::Brief).ok();
+        buried.and_then(|()| self.try_protect(line, None, cursor)).ok_or_else(|| {
+            let message = format!(
+                "cannot read from the arena: its clients have all the {} views that it takes. \
+                 Drop some, or create the arena with a larger `max_views`.",
+                self.geometry.hazards
+            );
+            Error::new(ErrorKind::Exhausted, message)
+        })
+    }
+
+    /// Unseats every dead client that is not in quarantine.
     pub(crate) fn bury_dead(self, patience: Patience) -> Result<()> {
         self.bury_among(self.segment.used_seats().iter(), patience)
     }
@@ -156,11 +158,11 @@ impl<'a> Client<'a> {
             return Ok(());
         }
         let guard = self.lock(&census.lock, patience)?;
-        // A holder that died may have emptied a seat and not said so.
+        // A holder that died may have emptied a seat without counting the death.
         let mut buried = guard.needs_repair();
         for (seat, id) in dead {
             if seat.client.get() == id.0 && !self.is_in_quarantine(seat) {
-                // Not the seat in the id, which damage could point at a living client.
+                // The seat's own index is used, since a damaged id could name a living client's.
                 self.unseat(seat, self.seats().element_offset(seat).unwrap_or(ClientId::NO_SEAT));
                 buried = true;
             }
@@ -182,7 +184,7 @@ impl<'a> Client<'a> {
             seat.dead_since.set(now);
         }
         let waited = now.abs_diff(seat.dead_since.get());
-        // Both readings are rounded down, so equal may be a little less.
+        // Both readings are rounded down, so an equal difference may be a little too short.
         waited <= self.geometry.quarantine_ms
     }
 }

@@ -1,38 +1,24 @@
 //! The mapped arena, and the protocols by which clients know of each other.
 
-pub(super) mod census;
-pub(super) mod holds;
-pub(super) mod lock;
-pub(super) mod segment;
+// Layers, lowest first.
+mod segment;
+pub(super) mod shelf;
 
-use std::ops::Deref;
+mod client;
+mod reach;
 
-use super::format::state::ClientId;
-use crate::{Error, ErrorKind};
-use segment::Segment;
+mod hazard;
+mod lock;
 
-/// A mapped arena, and who acts on it.
-#[derive(Clone, Copy)]
-pub(super) struct Client<'a> {
-    pub(super) segment: &'a Segment,
-    pub(super) id: ClientId,
-}
+mod census;
+mod invariants;
 
-impl Deref for Client<'_> {
-    type Target = Segment;
+#[cfg(all(test, not(loom)))]
+pub(super) use {hazard::hazard_word, invariants::at_unlock};
 
-    #[inline(always)]
-    fn deref(&self) -> &Segment {
-        self.segment
-    }
-}
-
-/// What a number in shared memory that fails its check leads to.
-#[cold]
-pub(super) fn damaged() -> Error {
-    Error::fixed(&(
-        ErrorKind::Corrupt,
-        "the arena's metadata is damaged, perhaps by a write outside a block. `pinhold arena \
-         check` says where; remove the arena and create it again.",
-    ))
-}
+pub(super) use census::cannot_join;
+pub(super) use client::Client;
+pub(super) use hazard::{FROZEN, Protected, Trial, hazard_line, hazard_seat};
+pub(super) use invariants::{check_clients, comes_true, ensure, is_issued};
+pub(super) use lock::{Guard, Patience, poll, unless_busy};
+pub(super) use segment::{Segment, damaged};

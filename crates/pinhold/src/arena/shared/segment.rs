@@ -7,36 +7,35 @@ use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use super::damaged;
-use crate::Result;
-use crate::arena::format::cell::{Half, Word};
-use crate::arena::format::geometry::{Geometry, Tables, flag};
-use crate::arena::format::layout::{Header, Lane, Page, Record, Seat, SubPool, Table, Trailer};
-use crate::arena::format::{MAX_ALIGN, PAGE};
+use crate::arena::format::{
+    Geometry, Half, Header, Lane, MAX_ALIGN, PAGE, Page, Record, Seat, SubPool, Table, Tables,
+    Trailer, Word, flag,
+};
 use crate::sys::shm::SharedMapping;
+use crate::{Error, ErrorKind, Result};
 
-/// A structure of atomics, for which any bits are a value.
+/// A structure of atomics, for which any bit pattern is valid.
 ///
 /// # Safety
 ///
-/// That must be true of it.
-pub(crate) unsafe trait Shared {}
+/// The type must have only atomics and padding.
+pub(crate) unsafe trait AnyBits {}
 
-macro_rules! shared {
+macro_rules! any_bits {
     ($($name:ty),*) => {$(
-        // SAFETY: it has only `Word`s, `Half`s and padding.
-        unsafe impl Shared for $name {}
+        // SAFETY: the type has only `Word`s, `Half`s and padding.
+        unsafe impl AnyBits for $name {}
     )*};
 }
 
-shared!(Word, Half, Header, SubPool, Lane, Page, Seat, Record, Table, Trailer);
+any_bits!(Word, Half, Header, SubPool, Lane, Page, Seat, Record, Table, Trailer);
 
 pub(crate) struct Segment {
     writable: SharedMapping,
     read_only: SharedMapping,
     pub(crate) geometry: Geometry,
     pub(crate) tables: Tables,
-    /// It never has a lock, so it sees every client's, and a mapping keeps none alive.
+    /// This open file takes no byte lock, so it sees every client's, and keeps no client alive.
     pub(crate) file: File,
     /// How long to wait for a lock whose holder is alive.
     pub(crate) lock_timeout: Duration,
@@ -69,10 +68,10 @@ impl Segment {
         &self.writable
     }
 
-    /// Call it before a fork. libibverbs keeps what anyone registers from children, which would die
-    /// on the records in those pages. Shared pages need no such care.
+    /// Lets children inherit the mappings. libibverbs hides whatever is registered from children,
+    /// which would then crash on the records in those pages. Shared pages need no hiding.
     pub(crate) fn pass_to_children(&self) {
-        // It fails only where nothing can have been kept.
+        // The calls fail only where no page can have been hidden.
         let _ = (self.writable.pass_to_children(), self.read_only.pass_to_children());
     }
 
@@ -91,20 +90,20 @@ impl Segment {
     ///
     /// The range is aligned for `T`, and inside the arena.
     #[inline(always)]
-    unsafe fn table<T: Shared>(&self, offset: usize, len: usize) -> &[T] {
-        // SAFETY: the caller's word, and `Shared`'s. The mapping lives as long as `self`.
+    unsafe fn table<T: AnyBits>(&self, offset: usize, len: usize) -> &[T] {
+        // SAFETY: the caller checked the range, any bits are a `T`, and `self` keeps the mapping.
         unsafe { std::slice::from_raw_parts(self.address(offset).cast(), len) }
     }
 
     /// Metadata that lies among the blocks.
     #[inline(always)]
-    pub(crate) fn in_payload<T: Shared>(&self, offset: usize, len: usize) -> Result<&[T]> {
+    pub(crate) fn in_payload<T: AnyBits>(&self, offset: usize, len: usize) -> Result<&[T]> {
         let Geometry { payload, size, .. } = self.geometry;
         if (payload..size).contains(&offset)
             && len <= (size - offset) / size_of::<T>()
             && offset.is_multiple_of(align_of::<T>())
         {
-            // SAFETY: just checked.
+            // SAFETY: the condition above checks the range and its alignment.
             Ok(unsafe { self.table(offset, len) })
         } else {
             Err(damaged())
@@ -147,10 +146,10 @@ impl Segment {
         unsafe { self.table(self.tables.directory, 1 << self.tables.max_depth) }
     }
 
-    /// The holds that belong to no lane.
-    pub(crate) fn spare_holds(&self) -> &[Word] {
+    /// The hazards that belong to no lane.
+    pub(crate) fn spare_hazards(&self) -> &[Word] {
         // SAFETY: as in `header`.
-        unsafe { self.table(self.tables.holds, self.geometry.holds) }
+        unsafe { self.table(self.tables.hazards, self.geometry.hazards) }
     }
 
     pub(crate) fn seats(&self) -> &[Seat] {
@@ -172,4 +171,14 @@ impl Segment {
 /// The first `count` of `all`, or all of them.
 pub(crate) fn first<T>(all: &[T], count: u64) -> &[T] {
     &all[..all.len().min(count as usize)]
+}
+
+/// The error for a number in shared memory that fails its check.
+#[cold]
+pub(crate) fn damaged() -> Error {
+    Error::fixed(&(
+        ErrorKind::Corrupt,
+        "the arena's metadata is damaged, perhaps by a write outside a block. `pinhold arena \
+         check` says where; remove the arena and create it again.",
+    ))
 }

@@ -1,0 +1,112 @@
+//! Views against whatever frees their bytes.
+
+use std::cell::Cell;
+
+use super::{Bytes, Stage, allocate, allocate_as, protect, race};
+use crate::arena::format::{Kind, PAGE};
+use crate::arena::heap::Spot;
+use crate::arena::keys::Entry;
+use crate::arena::shared::{Client, Patience};
+
+const KEY: &[u8] = b"key";
+
+/// A block with an entry for `KEY` that is not in the index yet.
+fn new_entry(client: Client<'_>) -> (Spot<'_>, Entry<'_>) {
+    let spot = allocate(client, PAGE);
+    let (end, value) = (spot.offset + PAGE, spot.offset..spot.offset + 8);
+    // SAFETY: the client owns the whole block.
+    (spot, unsafe { Entry::write(client.segment, end, KEY, value, false) }.unwrap())
+}
+
+/// Looks `KEY` up with a hazard in the first lane, and has `read` use the value at the line found.
+fn get(reader: Client<'_>, read: impl FnOnce(u64)) -> bool {
+    let protect = |line| reader.protect(line, Some(&reader.segment.lanes()[0]), &Cell::new(0));
+    reader.segment.find(KEY, protect).unwrap().map(|(entry, _trial)| read(entry.line)).is_some()
+}
+
+#[test]
+fn a_removed_value_is_not_freed_under_its_reader() {
+    let stage = Stage::new();
+    let (reader, writer) = (stage.client(0), stage.client(1));
+    let (spot, entry) = new_entry(writer);
+    writer.lock_keys(Patience::Full).unwrap().insert(&entry, true).unwrap();
+    reader.take_lane().unwrap();
+    stage.check(move || {
+        let value = Bytes::default();
+        let reused = value.clone();
+        let remove = || {
+            let keys = writer.lock_keys(Patience::Full).unwrap();
+            let (slot, entry) = keys.lookup(KEY).unwrap().unwrap();
+            keys.unlink(slot, &entry);
+            keys.collect_garbage().unwrap();
+            if !spot.record.state().is_block() {
+                reused.write();
+            }
+        };
+        race(move || get(reader, |_| value.read()), remove);
+    });
+}
+
+#[test]
+fn a_reader_finds_the_old_value_or_the_new_one_whole() {
+    let stage = Stage::new();
+    let (reader, writer) = (stage.client(0), stage.client(1));
+    let ((old_spot, old), (_, new)) = (new_entry(writer), new_entry(writer));
+    writer.lock_keys(Patience::Full).unwrap().insert(&old, true).unwrap();
+    reader.take_lane().unwrap();
+    let new_line = new.line;
+    stage.check(move || {
+        let values = <[Bytes; 2]>::default();
+        let [old_value, new_value] = values.clone();
+        let replace = || {
+            new_value.write();
+            let keys = writer.lock_keys(Patience::Full).unwrap();
+            keys.insert(&new, true).unwrap();
+            keys.collect_garbage().unwrap();
+            if !old_spot.record.state().is_block() {
+                old_value.write();
+            }
+        };
+        let read = move |line| values[usize::from(line == new_line)].read();
+        assert!(race(move || get(reader, read), replace).0, "a key that stayed was missed");
+    });
+}
+
+#[test]
+fn a_frozen_block_goes_with_its_last_view_and_no_sooner() {
+    let stage = Stage::new();
+    let clients = [0, 1].map(|index| stage.client(index));
+    let spot = allocate_as(clients[0], PAGE, Kind::Frozen.with(1));
+    let hazards = clients.map(|client| protect(client, spot.frozen_line(), 0));
+    stage.check(move || {
+        let drop_view = move |index: usize, bytes: &Bytes| {
+            bytes.read();
+            hazards[index].set(0);
+            clients[index].free_unless_viewed(spot.frozen_line()).unwrap();
+        };
+        let bytes = Bytes::default();
+        let other = bytes.clone();
+        race(
+            move || drop_view(0, &other),
+            || {
+                drop_view(1, &bytes);
+                if !spot.record.state().is_block() {
+                    bytes.write();
+                }
+            },
+        );
+        assert!(!spot.record.state().is_block(), "the block outlived its views");
+    });
+}
+
+#[test]
+fn scans_reach_a_hazard_that_is_taken_while_the_reach_is_shortened() {
+    let stage = Stage::new();
+    let (reader, writer) = (stage.client(0), stage.client(1));
+    let burst = Vec::from_iter((0..36).map(|_| protect(reader, 1, 0)));
+    burst.iter().for_each(|hazard| hazard.set(0));
+    stage.check(move || {
+        race(move || _ = protect(reader, 7, 30), || writer.shorten_reach());
+        assert!(writer.protected().contains(7));
+    });
+}

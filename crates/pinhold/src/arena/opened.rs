@@ -1,0 +1,138 @@
+//! An arena that this process has open.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::file::Name;
+use super::format::{Geometry, flag};
+use super::process::{Member, Opening};
+use super::shared::Patience;
+use crate::Result;
+
+/// What an arena does when it has no room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WhenFull {
+    /// It refuses. That is best for epochs in shuffled order, where any value is as good as
+    /// another.
+    #[default]
+    Refuse,
+    /// It evicts the values that were used least recently, but none that is being read.
+    Evict,
+}
+
+/// One client of an arena. Clones are the same client, which lasts until they and all their blocks
+/// and views are dropped. In a forked child it goes on working, as a new client.
+///
+/// The processes in an arena trust each other with its contents.
+#[derive(Clone)]
+pub struct Arena {
+    pub(super) member: NonNull<Member>,
+    _opening: Arc<Opening>,
+}
+
+// SAFETY: the pointer is the opening's, which is `Send` and `Sync`.
+unsafe impl Send for Arena {}
+// SAFETY: as above.
+unsafe impl Sync for Arena {}
+
+impl Arena {
+    pub(super) fn new(opening: Opening) -> Self {
+        Self { member: opening.0, _opening: Arc::new(opening) }
+    }
+
+    #[inline(always)]
+    pub(super) fn member(&self) -> &Member {
+        // SAFETY: the opening keeps the member.
+        unsafe { self.member.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(super) fn geometry(&self) -> &Geometry {
+        &self.member().segment.geometry
+    }
+
+    /// The name that it was opened by.
+    pub fn name(&self) -> Option<&str> {
+        self.member().name.as_ref().map(Name::as_str)
+    }
+
+    /// The absolute path of the folder that it was opened in.
+    pub fn folder(&self) -> Option<&Path> {
+        self.member().name.as_ref().map(Name::folder)
+    }
+
+    /// A random number that was drawn when it was created.
+    pub fn id(&self) -> u64 {
+        self.geometry().id
+    }
+
+    /// Its whole size, in bytes.
+    pub fn size(&self) -> usize {
+        self.geometry().size
+    }
+
+    /// Its size without the metadata. While it is empty, one block can have all of that.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.geometry().size - self.geometry().payload
+    }
+
+    #[inline]
+    pub(super) fn evicts(&self) -> bool {
+        self.geometry().has(flag::EVICT)
+    }
+
+    /// What it does when it has no room.
+    pub fn when_full(&self) -> WhenFull {
+        if self.evicts() { WhenFull::Evict } else { WhenFull::Refuse }
+    }
+
+    /// Where this client has it mapped for writing.
+    pub fn base(&self) -> NonNull<u8> {
+        self.member().segment.mapping().start()
+    }
+
+    /// The offset of an address in one of this client's blocks or views, or anywhere else in its
+    /// mappings. An offset means the same in every process.
+    pub fn offset_of(&self, address: *const u8) -> Option<usize> {
+        let offset = |base: NonNull<u8>| address.addr().wrapping_sub(base.addr().get());
+        let offsets = [self.base(), self.member().segment.read_only()].map(offset);
+        offsets.into_iter().find(|&offset| offset < self.size())
+    }
+
+    /// The writable address of an offset. To use it, the caller must own the block that is there.
+    pub fn address_of(&self, offset: usize) -> Option<NonNull<u8>> {
+        NonNull::new(self.member().segment.address(offset)).filter(|_| offset < self.size())
+    }
+
+    /// Takes back what nobody uses: what dead clients owned or held, blocks idle in any client's
+    /// cache, exports that were not claimed in time, and removed values. An allocation does this
+    /// by itself before it fails.
+    pub fn reclaim(&self) -> Result<()> {
+        self.member().client()?.reclaim(Patience::Full)
+    }
+}
+
+/// The descriptor to pass to another process, for [`Arena::from_fd`]. It is closed on `exec`.
+///
+/// Do not write or truncate the file through it. That needs no `unsafe`, but changes the bytes
+/// under blocks and views.
+impl AsFd for Arena {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.member().segment.file.as_fd()
+    }
+}
+
+impl fmt::Debug for Arena {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Arena")
+            .field("name", &self.name())
+            .field("id", &format_args!("{:016x}", self.id()))
+            .field("size", &self.size())
+            .finish()
+    }
+}

@@ -1,0 +1,131 @@
+//! Hazard pointers. A *hazard* is a word for each view, which names the reader and the line that it
+//! reads. Unlike the usual ones, hazards lie in shared memory, and a burial clears a dead reader's.
+//!
+//! A reader publishes a hazard and then checks that its target is still reachable. Whoever frees
+//! makes the target unreachable, passes a fence, and then scans the hazards. So one sees the other.
+
+use std::cell::Cell;
+
+use super::client::Client;
+use super::segment::{Segment, first};
+use crate::arena::format::{ClientId, LANE_HAZARDS, LINE_BITS, Lane, Word};
+use crate::runtime::barrier;
+
+/// Added to the line of a frozen block. A lookup may briefly protect a line that has stopped being
+/// an entry, and that hazard must not keep the block's last view from freeing it.
+pub(crate) const FROZEN: u64 = 1 << LINE_BITS;
+
+/// The word of a hazard. It is never 0, because line 0 is the header.
+#[inline(always)]
+pub(crate) fn hazard_word(reader: ClientId, line: u64) -> u64 {
+    line << ClientId::SEAT_BITS | reader.seat() as u64
+}
+
+pub(crate) fn hazard_line(word: u64) -> u64 {
+    word >> ClientId::SEAT_BITS
+}
+
+/// The reader's seat.
+pub(crate) fn hazard_seat(word: u64) -> usize {
+    ClientId(word).seat()
+}
+
+/// A hazard that is cleared on drop, unless a view takes it over.
+pub(crate) struct Trial<'a>(pub(crate) &'a Word);
+
+impl Drop for Trial<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.set(0);
+    }
+}
+
+/// The result of a scan: the lines that had a hazard at some moment during it.
+pub(crate) enum Protected {
+    /// The lines, sorted.
+    Lines(Vec<u64>),
+    /// Some client protects everything, until its burial.
+    Everything,
+    /// Forks kept spoiling the scan.
+    Unknown,
+}
+
+impl Protected {
+    pub(crate) fn contains(&self, line: u64) -> bool {
+        match self {
+            Self::Lines(lines) => lines.binary_search(&line).is_ok(),
+            Self::Everything | Self::Unknown => true,
+        }
+    }
+}
+
+impl Segment {
+    /// Every hazard that is set, with its word.
+    pub(crate) fn hazards(&self) -> impl Iterator<Item = (&Word, u64)> {
+        self.hazards_within(self.reach())
+    }
+
+    fn hazards_within(&self, reach: u64) -> impl Iterator<Item = (&Word, u64)> {
+        let spare = first(self.spare_hazards(), reach);
+        let all = self.used_lanes().iter().flat_map(|lane| &lane.hazards).chain(spare);
+        all.map(|hazard| (hazard, hazard.get())).filter(|&(_, word)| word != 0)
+    }
+
+    pub(crate) fn hazards_of(&self, id: ClientId) -> impl Iterator<Item = (&Word, u64)> {
+        self.hazards().filter(move |&(_, word)| hazard_seat(word) == id.seat())
+    }
+
+    pub(crate) fn clear_hazards_of(&self, seat: usize) {
+        let hazards = self.hazards_within(self.furthest_reach());
+        hazards
+            .filter(|&(_, word)| hazard_seat(word) == seat)
+            .for_each(|(hazard, _)| hazard.set(0));
+    }
+
+    /// Roughly how many words a scan reads.
+    pub(crate) fn scan_len(&self) -> usize {
+        self.used_lanes().len() * LANE_HAZARDS + self.used_seats().len() + self.reach() as usize
+    }
+
+    /// Scans the hazards. The result is valid for whatever was unreachable before this call.
+    pub(crate) fn protected(&self) -> Protected {
+        self.protected_among(|_| true)
+    }
+
+    /// Scans the hazards, and keeps only the lines that are `wanted`.
+    pub(crate) fn protected_among(&self, wanted: impl Fn(&u64) -> bool) -> Protected {
+        // The fence orders the caller's unlinking, which is a plain store, before the scan.
+        barrier::full();
+        let copies = &self.header().hazards.copies;
+        // A scan could pass the place of a forked child's copy before that is made, and reach the
+        // parent's hazard after it is cleared. `copies` changes between the two, as in a seqlock.
+        for _ in 0..64 {
+            let before = copies.get();
+            let mut lines: Vec<u64> =
+                self.hazards().map(|(_, word)| hazard_line(word)).filter(&wanted).collect();
+            if self.used_seats().iter().any(|seat| seat.protects_all.get() != 0) {
+                return Protected::Everything;
+            }
+            if copies.get() == before {
+                lines.sort_unstable();
+                return Protected::Lines(lines);
+            }
+        }
+        Protected::Unknown
+    }
+}
+
+impl<'a> Client<'a> {
+    /// Publishes a hazard on `line`, in `lane` if that has room and else in the spare table.
+    #[inline(always)]
+    pub(super) fn try_protect(
+        self,
+        line: u64,
+        lane: Option<&'a Lane>,
+        cursor: &Cell<usize>,
+    ) -> Option<&'a Word> {
+        let word = hazard_word(self.id, line);
+        let own = lane.and_then(|lane| lane.hazards.iter().find(|hazard| hazard.fill(word)));
+        own.or_else(|| self.segment.take_spare(word, cursor))
+    }
+}
