@@ -19,6 +19,8 @@ pub struct Module {
     pub file_path: Vec<String>,
     /// Its items, less its modules.
     pub items: Vec<Item>,
+    /// The names of its modules that are borrowed from another crate by `#[path]`.
+    pub borrowed: Vec<String>,
 }
 
 /// The modules of the crate whose root is the file `root`. Files that it borrows from another
@@ -33,7 +35,11 @@ pub fn modules(root: &Path) -> Result<Vec<Module>> {
 fn add_file(src: &Path, file: PathBuf, path: Vec<String>, all: &mut Vec<Module>) -> Result<()> {
     let parse = || anyhow::Ok(syn::parse_file(&fs::read_to_string(src.join(&file))?)?);
     let items = parse().with_context(|| format!("cannot read {}", file.display()))?.items;
-    add_module(src, Module { file, file_path: path.clone(), path, items }, all)
+    add_module(
+        src,
+        Module { file, file_path: path.clone(), path, items, borrowed: Vec::new() },
+        all,
+    )
 }
 
 fn add_module(src: &Path, mut module: Module, all: &mut Vec<Module>) -> Result<()> {
@@ -46,8 +52,10 @@ fn add_module(src: &Path, mut module: Module, all: &mut Vec<Module>) -> Result<(
         let path = [&module.path[..], &[child.ident.to_string()]].concat();
         if let Some((_, items)) = child.content {
             let (file, file_path) = (module.file.clone(), module.file_path.clone());
-            add_module(src, Module { file, path, file_path, items }, all)?;
-        } else if !child.attrs.iter().any(|attribute| attribute.path().is_ident("path")) {
+            add_module(src, Module { file, path, file_path, items, borrowed: Vec::new() }, all)?;
+        } else if child.attrs.iter().any(|attribute| attribute.path().is_ident("path")) {
+            module.borrowed.push(child.ident.to_string());
+        } else {
             let folder = PathBuf::from_iter(&path);
             let file = Some(folder.with_extension("rs")).filter(|file| src.join(file).exists());
             add_file(src, file.unwrap_or(folder.join("mod.rs")), path, all)?;

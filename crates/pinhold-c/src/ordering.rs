@@ -6,13 +6,36 @@
 //! found.
 
 #[path = "../../pinhold/src/sys/sanitizer.rs"]
+#[macro_use]
 mod sanitizer;
 
+use std::ffi::c_void;
 use std::hash::{DefaultHasher, Hasher};
+use std::mem::transmute;
 
-pub(crate) use sanitizer::order::is_present as is_watched;
-use sanitizer::order::{acquire, release};
 use sanitizer::{begin_ignoring, end_ignoring};
+
+#[inline(always)]
+pub(crate) fn is_watched() -> bool {
+    !weak!("__tsan_acquire").is_null()
+}
+
+fn call_on(function: *const c_void, object: *const u8) {
+    type OnObject = Option<extern "C" fn(*const u8)>;
+    // SAFETY: it is null, or one of the sanitizer's functions that only take note of an address.
+    if let Some(function) = unsafe { transmute::<*const c_void, OnObject>(function) } {
+        function(object);
+    }
+}
+
+/// What this thread has done comes before every later [`acquire`] of that address.
+fn release(object: *const u8) {
+    call_on(weak!("__tsan_release"), object);
+}
+
+fn acquire(object: *const u8) {
+    call_on(weak!("__tsan_acquire"), object);
+}
 
 /// Addresses for the sanitizer to hang its clocks on. They are never read or written.
 #[repr(align(8))]

@@ -133,6 +133,8 @@ fn resolve(modules: &[Module], exports: &[Path], from: &Module, path: &[String])
                     Some(export) if here.path.is_empty() => {
                         return resolve(modules, &[], here, export);
                     }
+                    // A file that is borrowed by `#[path]` is a module that was not read.
+                    _ if here.path.is_empty() && here.borrowed.contains(step) => return None,
                     _ => break,
                 },
             },

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::domain::{AddressTableView, DomainCore, RawHold, Region};
 use crate::memory::hazard::{HazardPointer, HazardRecord};
-use crate::memory::per_thread::{Current, RowView, ThreadTable};
+use crate::memory::per_thread::{Current, Row, ThreadTable};
 use crate::sys::sync::Padded;
 use crate::witness::{Probe, Witness};
 use crate::{Access, Error, Result};
@@ -63,9 +63,14 @@ impl HitRecord {
 /// The two tables that a hit starts from. Each handle has a copy, which spares it a load for each.
 #[derive(Clone, Copy)]
 pub(super) struct Shortcut {
-    records: RowView<HitRecord>,
+    records: NonNull<Row<HitRecord>>,
     table: AddressTableView,
 }
+
+// SAFETY: it stands for shared references to atomics.
+unsafe impl Send for Shortcut {}
+// SAFETY: as above.
+unsafe impl Sync for Shortcut {}
 
 impl Shortcut {
     /// The hot path. It writes only the calling thread's hazard pointer and counter.
@@ -77,7 +82,10 @@ impl Shortcut {
     pub(super) unsafe fn hit(&self, range: &Range<usize>, access: Access) -> Attempt<RawHold> {
         // SAFETY: the `HitPath` keeps both tables, and the records.
         let (record, region) = unsafe {
-            (self.records.get(Current::get()).ok_or(None)?.as_ref(), self.table.only(range))
+            (
+                self.records.as_ref().get(Current::get()).ok_or(None)?.as_ref(),
+                self.table.only(range),
+            )
         };
         record.hit(region.ok_or(None)?, range, access)
     }
@@ -122,7 +130,7 @@ impl HitPath {
     }
 
     pub(super) fn shortcut(&self) -> Shortcut {
-        Shortcut { records: self.records.view(), table: self.domain.table.view() }
+        Shortcut { records: NonNull::from(&*self.records), table: self.domain.table.view() }
     }
 
     /// The hits that the hot path leaves only because the thread's last hazard pointer is taken, or

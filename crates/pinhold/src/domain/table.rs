@@ -180,11 +180,6 @@ fn middle(range: &Range<usize>) -> usize {
 #[derive(Clone, Copy)]
 pub(crate) struct AddressTableView(NonNull<[Span; ROOT_LEN]>);
 
-// SAFETY: it stands for a shared reference to atomics.
-unsafe impl Send for AddressTableView {}
-// SAFETY: as above.
-unsafe impl Sync for AddressTableView {}
-
 impl AddressTableView {
     /// # Safety
     ///

@@ -1,11 +1,13 @@
 //! The ways out of a pool and back into it that take no lock, and the hot paths among them.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::depot::Shelf;
 use super::gate::{Gate, Pass};
 use super::id::BufferId;
 use super::stack::{Stack, ThreadStacks};
 use super::stock::{Bin, Stock};
-use crate::memory::per_thread::{Current, TaggedView};
+use crate::memory::per_thread::{Current, TaggedRow};
 
 /// A buffer that is out of the pool. Its slab, and so the `Stock`, lives until it is put back.
 #[derive(Clone, Copy)]
@@ -13,7 +15,7 @@ pub(super) struct Lease {
     pub(super) id: BufferId,
     /// The row of `Stock::threads` for the buffer's node, and the buffer's class. A pointer to the
     /// bin would make a put wait for two more loads.
-    home: TaggedView<Gate>,
+    home: TaggedRow<Gate>,
 }
 
 impl Stock {
@@ -41,16 +43,15 @@ impl Stock {
     }
 
     pub(super) fn lease(&self, id: BufferId, bin: &Bin) -> Lease {
-        Lease { id, home: self.threads.view(bin.node).tagged(bin.class as u8) }
+        Lease { id, home: self.threads.row(bin.node).tagged(bin.class as u8) }
     }
 
     /// Enters the calling thread's gate on the node of `bin`. A first call makes the stacks there.
     fn enter(&self, thread: Current, bin: &Bin) -> Option<(Pass<'_>, &Stack)> {
-        // SAFETY: `self` has the table.
-        let known = unsafe { self.threads.view(bin.node).get(thread) };
-        let stacks = known.map(ThreadStacks).or_else(|| {
+        let row = self.threads.row(bin.node);
+        let stacks = row.get(thread).map(ThreadStacks).or_else(|| {
             let stacks = (thread.index() != 0).then(|| self.books().add_thread(bin.node))??;
-            self.threads.set(bin.node, thread, stacks.0);
+            row.set(thread, stacks.0);
             Some(stacks)
         })?;
         // SAFETY: `self` lives.
@@ -62,9 +63,11 @@ impl Lease {
     /// Finds the bin without the slab, which may be gone when a checked pool meets a double free.
     #[inline]
     fn bin(&self) -> &Bin {
-        let (row, class) = self.home.parts();
         // SAFETY: a lease keeps its pool alive, and each node has a bin for each class.
-        unsafe { &*row.label::<Bin>().add(class.into()) }
+        unsafe {
+            let (row, class) = self.home.parts();
+            &*row.label.load(Relaxed).cast::<Bin>().add(class.into())
+        }
     }
 
     pub(super) fn capacity(self) -> usize {
@@ -84,9 +87,9 @@ impl Lease {
     /// The lease is the caller's, and is not used again.
     #[inline(always)]
     pub(super) unsafe fn put(self) {
-        let (row, class) = self.home.parts();
         // SAFETY: a lease keeps its pool alive, with the table and the stacks.
         unsafe {
+            let (row, class) = self.home.parts();
             if let Some(stacks) = row.get(Current::get()).map(ThreadStacks)
                 && let Some(_pass) = stacks.gate().try_enter()
                 && stacks.stack(class.into()).push(self.id)

@@ -13,7 +13,7 @@ use super::plan::{PoolSettings, SlabPlanner};
 use super::slab::{PoolSlab, SlabTotals};
 use super::stack::{Stack, ThreadStacks};
 use crate::domain::{Account, Device, DomainCore};
-use crate::memory::per_thread::{Current, NodeTable};
+use crate::memory::per_thread::{Current, ThreadTable};
 use crate::memory::placement;
 use crate::runtime::timed::TimedLock;
 use crate::sys::map::Mapping;
@@ -77,7 +77,7 @@ pub(super) struct Books {
 #[repr(C, align(128))] // The hot path's fields come first, away from the `Arc`'s counts.
 pub(super) struct Stock {
     /// Each thread's [`ThreadStacks`] on each node. A row's label points to its node's bins.
-    pub(super) threads: NodeTable<Gate>,
+    pub(super) threads: ThreadTable<Gate>,
     pub(super) table: ClassTable,
     /// How far apart two nodes' bins of one class are; 0 if all threads use the same bins.
     stride: usize,
@@ -99,7 +99,8 @@ impl Stock {
         classes: &[(usize, usize)],
     ) -> Result<Arc<Self>> {
         let nodes = if settings.node.is_some() { 1 } else { placement::nodes().len() };
-        let threads = NodeTable::new(nodes > 1).map_err(|e| Error::no_memory("a pool", &e))?;
+        let threads =
+            ThreadTable::by_node(nodes > 1).map_err(|e| Error::no_memory("a pool", &e))?;
         let planner = SlabPlanner::new(&domain.device, settings);
         let table = ClassTable::new(&Vec::from_iter(classes.iter().map(|&(size, _)| size)));
         let class = |&(size, limit)| SizeClass { size, limit, ..SizeClass::default() };
@@ -127,7 +128,7 @@ impl Stock {
             }
         });
         for (node, bins) in stock.bins.chunks(stock.classes.len()).enumerate() {
-            stock.threads.set_label(node, bins.as_ptr());
+            stock.threads.row(node).label.store(bins.as_ptr().cast_mut().cast(), Relaxed);
         }
         Ok(stock)
     }
@@ -173,7 +174,8 @@ impl Stock {
     /// How many of a class's buffers seem to be in threads' stacks.
     pub(super) fn in_stacks(&self, class: usize) -> usize {
         let count = |gate, bin: &Bin| self.stack_in(ThreadStacks(gate), bin).count();
-        let in_bin = |bin: &Bin| self.threads.iter(bin.node).map(|gate| count(gate, bin)).sum();
+        let in_bin =
+            |bin: &Bin| self.threads.row(bin.node).iter().map(|gate| count(gate, bin)).sum();
         self.bins_of(class).map::<usize, _>(in_bin).sum()
     }
 

@@ -50,31 +50,3 @@ pub(crate) fn begin_ignoring() {
 pub(crate) fn end_ignoring() {
     call(weak!("__tsan_ignore_thread_end"));
 }
-
-/// What only `libpinhold` needs.
-#[allow(dead_code)]
-pub(crate) mod order {
-    use super::{c_void, transmute};
-
-    #[inline(always)]
-    pub(crate) fn is_present() -> bool {
-        !weak!("__tsan_acquire").is_null()
-    }
-
-    fn call(function: *const c_void, object: *const u8) {
-        type OnObject = Option<extern "C" fn(*const u8)>;
-        // SAFETY: it is null, or one of the sanitizer's functions that only take note of an address.
-        if let Some(function) = unsafe { transmute::<*const c_void, OnObject>(function) } {
-            function(object);
-        }
-    }
-
-    /// What this thread has done comes before every later [`acquire`] of that address.
-    pub(crate) fn release(object: *const u8) {
-        call(weak!("__tsan_release"), object);
-    }
-
-    pub(crate) fn acquire(object: *const u8) {
-        call(weak!("__tsan_acquire"), object);
-    }
-}

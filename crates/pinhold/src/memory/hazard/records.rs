@@ -97,7 +97,7 @@ impl HazardRecord {
 
 /// What the hazard pointers of all threads point to.
 fn targets() -> impl Iterator<Item = *const Life> {
-    let records = RECORDS.get().0.iter().flat_map(ThreadTable::iter);
+    let records = RECORDS.get().0.iter().flat_map(|table| table.iter());
     // SAFETY: records are leaked, and hold only atomics.
     let records = records.map(|record| unsafe { record.as_ref() });
     let pointers = records.flat_map(|record| &record.pointers[..record.used.load(Relaxed)]);
