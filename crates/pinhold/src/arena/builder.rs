@@ -13,7 +13,7 @@ use super::process::Opening;
 use super::shared::Segment;
 use crate::memory::placement;
 use crate::runtime::callback::Hush;
-use crate::sys::{page_size, shm};
+use crate::sys::{page_size, shm, status_field};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// Sub-pools start on a multiple of this, so that one file suits every usual page size.
@@ -320,13 +320,8 @@ impl ArenaBuilder {
     }
 
     fn placement(&self) -> Result<Placement> {
-        let status = std::fs::read_to_string("/proc/thread-self/status").unwrap_or_default();
-        let allowed = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:"));
-        let mut usable = placement::nodes().to_vec();
-        if let Some(allowed) = allowed.map(placement::parse_list).filter(|nodes| !nodes.is_empty())
-        {
-            usable = allowed;
-        }
+        let allowed = status_field("Mems_allowed_list:").map(|list| placement::parse_list(&list));
+        let usable = allowed.filter(|it| !it.is_empty()).unwrap_or(placement::nodes().to_vec());
         let ordinary =
             Vec::from_iter(usable.iter().copied().filter(|&node| placement::has_cpus(node)));
         let default = if ordinary.is_empty() { &usable } else { &ordinary };

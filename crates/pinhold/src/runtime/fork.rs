@@ -24,17 +24,16 @@ impl ForkHandlers {
         Self([before, in_parent, Some(in_child)], AtomicBool::new(false))
     }
 
-    /// This uses no `Once`, which a fork could leave locked. Threads that race each add them.
-    pub(crate) fn add(&self) {
+    /// Says whether they are added. A fork could leave a `Once` locked, so racing threads each add them.
+    pub(crate) fn add(&self) -> bool {
         let Self([before, in_parent, in_child], added) = self;
         // Acquire and Release: a thread that reads `true` comes after the handlers were added.
-        if !added.load(Acquire) {
-            // SAFETY: by the contract of `new`.
-            added.store(
-                unsafe { libc::pthread_atfork(*before, *in_parent, *in_child) } == 0,
-                Release,
-            );
-        }
+        // SAFETY: by the contract of `new`.
+        added.load(Acquire)
+            || unsafe { libc::pthread_atfork(*before, *in_parent, *in_child) } == 0 && {
+                added.store(true, Release);
+                true
+            }
     }
 }
 

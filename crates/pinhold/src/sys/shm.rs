@@ -9,7 +9,6 @@ use std::path::Path;
 
 use super::check;
 use super::descriptor::past_streams;
-pub(crate) use super::map::SharedMapping;
 
 /// The path that leads to an open file, whatever has become of its name.
 fn path_of(file: &File) -> String {

@@ -1,6 +1,6 @@
 //! Checks of the source that run none of it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::test::Run;
 use crate::{cargo, host, layers, python};
@@ -43,7 +43,11 @@ pub fn rustdoc(run: &mut Run) -> Result<()> {
 }
 
 pub fn layers(run: &mut Run) -> Result<()> {
-    layers::faults()?.iter().for_each(|fault| run.fail(fault));
+    run.check(|| {
+        let faults = layers::faults()?;
+        ensure!(faults.is_empty(), "{}", faults.join("\n"));
+        Ok(())
+    });
     Ok(())
 }
 

@@ -7,14 +7,12 @@
 use std::cell::Cell;
 use std::ptr::NonNull;
 use std::sync::MutexGuard;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::fork_count::count_start_or_end;
 use super::member::Member;
 use super::registry::{Inherited, Legacy, Membership, Registry, registry};
 use crate::arena::shared::{Client, hazard_line};
-use crate::runtime::fork::Generation;
+use crate::runtime::fork::{ForkHandlers, Generation};
 
 thread_local! {
     // The registry's guard. It has no destructor, so a fork works in a thread that is ending.
@@ -22,16 +20,11 @@ thread_local! {
 }
 
 pub(super) fn watch_forks() {
-    // This is no `Once`, since a child forked while another thread ran that would wait for ever.
-    static WATCHING: AtomicBool = AtomicBool::new(false);
-    // Acquire and Release: whoever reads `true` comes after the handlers were added.
-    if !WATCHING.load(Acquire) {
-        Generation::current(); // From here on, a child's threads find no records.
-        // SAFETY: the handlers use only the registry, which is locked across the fork.
-        let added = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
-        assert_eq!(added, 0, "out of memory for a fork handler");
-        WATCHING.store(true, Release);
-    }
+    // SAFETY: the handlers use only the registry, which is locked across the fork.
+    static HANDLERS: ForkHandlers =
+        unsafe { ForkHandlers::new(Some(before), Some(in_parent), in_child) };
+    Generation::current(); // From here on, a child's threads find no records.
+    assert!(HANDLERS.add(), "out of memory for a fork handler");
 }
 
 extern "C" fn before() {

@@ -11,7 +11,7 @@ use crate::arena::format::{
     Geometry, Half, Header, Lane, MAX_ALIGN, PAGE, Page, Record, Seat, SubPool, Table, Tables,
     Trailer, Word, flag,
 };
-use crate::sys::shm::SharedMapping;
+use crate::sys::map::SharedMapping;
 use crate::{Error, ErrorKind, Result};
 
 /// A structure of atomics, for which any bit pattern is valid.
