@@ -121,7 +121,7 @@ impl Doorbell {
 
     pub(crate) fn ring(&self) {
         if self.0.swap(RUNG, Release) == ASLEEP {
-            futex::wake_one(&self.0);
+            futex::Scope::Threads.wake(self.0.as_ptr(), 1);
         }
     }
 
@@ -129,7 +129,7 @@ impl Doorbell {
     pub(crate) fn wait(&self, timeout: Duration) -> bool {
         // Relaxed: every write is an exchange, so the last one below acquires all earlier rings.
         while self.0.swap(ASLEEP, Relaxed) != RUNG {
-            if !futex::wait(&self.0, ASLEEP, timeout) {
+            if !futex::Scope::Threads.wait(self.0.as_ptr(), ASLEEP, timeout) {
                 return false;
             }
         }

@@ -122,7 +122,8 @@ fn recovering_from_a_client_that_died_with_every_lock() {
             forget((filled(arena, 100), filled(arena, 20_000).export(), filled(arena, 400_000)));
             drop(filled(arena, 700));
             let client = arena.member().client().unwrap();
-            forget(client.lock(&client.header().census.lock, Patience::Full));
+            let census = &client.header().census;
+            forget(client.lock(&census.lock, &census.waiters, Patience::Full));
             forget(client.lock_keys(Patience::Full));
             (0..3).for_each(|index| forget(client.heap(index, Patience::Full)));
         });

@@ -23,6 +23,24 @@ pub(crate) struct Header {
     pub(crate) lookups: Lookups,
 }
 
+/// The clients that sleep until some word changes. These are hints, which the first release ignores.
+#[repr(C)]
+pub(crate) struct Waiters {
+    /// Not 0 if a client may be asleep.
+    pub(crate) sleepers: Half,
+    /// The time, in milliseconds, until which one waiter is the lookout for a dead holder.
+    pub(crate) lookout: Half,
+}
+
+/// A time during which some costly work is not repeated. It is a hint too.
+#[repr(C)]
+pub(crate) struct Pause {
+    /// When it began, in nanoseconds.
+    pub(crate) since: Word,
+    /// How long it lasts, or 0.
+    pub(crate) length: Word,
+}
+
 #[repr(C, align(128))]
 pub(crate) struct Census {
     /// The lock that is taken to bury a dead client.
@@ -35,6 +53,11 @@ pub(crate) struct Census {
     pub(crate) seats_used: Word,
     /// No lane from this one on was ever taken.
     pub(crate) lanes_used: Word,
+    pub(crate) waiters: Waiters,
+    /// When the next round for the dead and for idle blocks is due, before an eviction.
+    pub(crate) before_eviction: Pause,
+    /// The same before a refusal, after a round that found no room.
+    pub(crate) before_refusal: Pause,
 }
 
 #[repr(C, align(128))]
@@ -63,8 +86,9 @@ pub(crate) struct KeysWriter {
     pub(crate) hand: Word,
     /// Entries last used at this time or before may be evicted.
     pub(crate) horizon: Word,
-    /// The oldest use that the hand has passed over in this lap.
+    /// The oldest use that a client of the first release has passed over in this lap of the hand.
     pub(crate) oldest: Word,
+    pub(crate) waiters: Waiters,
 }
 
 /// What every lookup reads, and a writer seldom changes.
@@ -98,7 +122,8 @@ pub(crate) struct SubPool {
     pub(crate) node: Word,
     /// 1 or 2 if a claim that goes without the lock may have a hazard on one of the slabs.
     pub(crate) slab_hazards: Word,
-    _spare: [Word; 2],
+    pub(crate) waiters: Waiters,
+    _spare: Word,
     /// A bit for each of `bins` that is not empty.
     pub(crate) filled: [Word; BINS / 64],
     _spare_too: Word,
@@ -176,6 +201,8 @@ const _: () = {
     assert!(offset_of!(Header, census) == 128 && offset_of!(Header, hazards) == 256);
     assert!(offset_of!(Header, writer) == 384 && offset_of!(Header, reader) == 512);
     assert!(offset_of!(Header, lookups) == 640);
+    assert!(offset_of!(Census, waiters) == 40 && offset_of!(Census, before_refusal) == 64);
+    assert!(offset_of!(KeysWriter, waiters) == 72 && offset_of!(SubPool, waiters) == 48);
     assert!(offset_of!(SubPool, filled) == 64 && offset_of!(SubPool, bins) == 128);
     assert!(offset_of!(SubPool, slabs) == 1920 && offset_of!(SubPool, tickets) == 2176);
     assert!(offset_of!(Lane, lookups) == 128 && offset_of!(Lane, hazards) == 256);

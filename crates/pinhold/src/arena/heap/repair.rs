@@ -12,7 +12,12 @@ impl<'a> Client<'a> {
         let head = &self.segment.sub_pools()[sub_pool];
         let bytes = self.geometry.span(sub_pool);
         let span = (bytes.start / PAGE) as u32..(bytes.end / PAGE) as u32;
-        let heap = Heap { client: self, head, span, guard: self.lock(&head.lock, patience)? };
+        let heap = Heap {
+            client: self,
+            head,
+            span,
+            guard: self.lock(&head.lock, &head.waiters, patience)?,
+        };
         if heap.guard.needs_repair() {
             heap.repair()?;
         }

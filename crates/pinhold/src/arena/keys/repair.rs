@@ -11,7 +11,11 @@ impl<'a> Client<'a> {
     /// Locks the keys, and repairs them if their last writer died.
     pub(crate) fn lock_keys(self, patience: Patience) -> Result<LockedKeys<'a>> {
         let head = &self.segment.header().writer;
-        let writer = LockedKeys { client: self, head, guard: self.lock(&head.lock, patience)? };
+        let writer = LockedKeys {
+            client: self,
+            head,
+            guard: self.lock(&head.lock, &head.waiters, patience)?,
+        };
         if writer.guard.needs_repair() {
             writer.repair(patience)?;
         }

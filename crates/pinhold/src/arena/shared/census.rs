@@ -157,7 +157,7 @@ impl<'a> Client<'a> {
         if dead.is_empty() && census.lock.get() == 0 {
             return Ok(());
         }
-        let guard = self.lock(&census.lock, patience)?;
+        let guard = self.lock(&census.lock, &census.waiters, patience)?;
         // A holder that died may have emptied a seat without counting the death.
         let mut buried = guard.needs_repair();
         for (seat, id) in dead {

@@ -1,18 +1,22 @@
 //! A test-and-set lock in shared memory, which a waiter takes over if the holder has died.
 //!
-//! The word is the holder's id. Waiters poll, so unlocking is one store and never a system call.
+//! The word is the holder's id. Waiters spin briefly and then sleep on it as a futex. Unlocking makes a
+//! system call only if a waiter may be asleep.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use super::client::Client;
-use crate::arena::format::{ClientId, Word};
+use super::wait::Sleeper;
+use crate::arena::format::{ClientId, Waiters, Word};
 use crate::{Error, ErrorKind, Result};
 
 /// A holder that is never alive, so that the next client repairs what the lock guards.
 const UNSOUND: u64 = 1;
 const BRIEF: Duration = Duration::from_millis(2);
+/// How often the lookout asks whether the holder has died.
+const LOOKOUT_PERIOD: Duration = Duration::from_millis(2);
 
 /// How long to wait for a holder that is alive.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +29,7 @@ pub(crate) enum Patience {
 
 pub(crate) struct Guard<'a> {
     word: &'a Word,
+    waiters: &'a Waiters,
     unsound: Cell<bool>,
 }
 
@@ -33,6 +38,11 @@ impl Guard<'_> {
     #[inline(always)]
     pub(crate) fn needs_repair(&self) -> bool {
         self.unsound.get()
+    }
+
+    /// Whether another client sleeps until this lock is free. Long work then calls [`give_way`].
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.waiters.sleepers.get() != 0
     }
 
     pub(crate) fn set_needs_repair(&self, needs: bool) {
@@ -44,20 +54,26 @@ impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.word.set(if self.unsound.get() { UNSOUND } else { 0 });
+        self.waiters.wake(self.word, 1);
     }
 }
 
 impl<'a> Client<'a> {
     /// Takes the lock at `word`. This fails only with `TimedOut`.
     #[inline(always)]
-    pub(crate) fn lock(self, word: &'a Word, patience: Patience) -> Result<Guard<'a>> {
-        let unsound = !word.replace(0, self.id.0) && self.wait_for(word, patience)?;
-        Ok(Guard { word, unsound: Cell::new(unsound) })
+    pub(crate) fn lock(
+        self,
+        word: &'a Word,
+        waiters: &'a Waiters,
+        patience: Patience,
+    ) -> Result<Guard<'a>> {
+        let unsound = !word.replace(0, self.id.0) && self.wait_for(word, waiters, patience)?;
+        Ok(Guard { word, waiters, unsound: Cell::new(unsound) })
     }
 
     /// Takes the lock, and says whether its last holder was dead.
     #[cold]
-    fn wait_for(self, word: &Word, patience: Patience) -> Result<bool> {
+    fn wait_for(self, word: &Word, waiters: &Waiters, patience: Patience) -> Result<bool> {
         for round in 0..24 {
             // Backing off lets the holder keep its cache lines for a few operations.
             (0..4 << round.min(4)).for_each(|_| hint::spin_loop());
@@ -68,17 +84,25 @@ impl<'a> Client<'a> {
             }
         }
         let limit = if patience == Patience::Brief { BRIEF } else { self.lock_timeout };
-        let pause = |waited: Duration| match waited.as_micros() {
-            ..50 => thread::yield_now(),
-            _ => thread::sleep((waited / 8).min(Duration::from_millis(1))),
-        };
-        let mut holder = ClientId(0);
-        let was_dead = poll(limit, pause, || {
-            holder = ClientId(word.get());
-            let is_free = holder.0 == 0 || !self.is_alive(holder);
-            (is_free && word.replace(holder.0, self.id.0)).then_some(holder.0 != 0)
-        });
-        was_dead.ok_or_else(|| self.stuck_behind(holder, limit))
+        let (start, mut sleeper) = (Instant::now(), Sleeper::new(waiters, LOOKOUT_PERIOD));
+        let mut suspect = None;
+        loop {
+            // The time is read first, so that a process that was itself stopped still gets a try.
+            let (waited, holder) = (start.elapsed(), ClientId(word.get()));
+            let is_last_try = waited >= limit;
+            // Asking the kernel is dear, so that waits until one holder has outlasted a sleep.
+            let asks = is_last_try || suspect == Some(holder) || holder.serial() == 0;
+            if holder.0 == 0 || asks && !self.is_alive(holder) {
+                if word.replace(holder.0, self.id.0) {
+                    return Ok(holder.0 != 0);
+                }
+            } else if !is_last_try {
+                suspect = sleeper.sleep(word, holder.0, waited, limit - waited).then_some(holder);
+            }
+            if is_last_try {
+                return Err(self.stuck_behind(holder, limit));
+            }
+        }
     }
 
     fn stuck_behind(self, holder: ClientId, limit: Duration) -> Error {
@@ -89,6 +113,12 @@ impl<'a> Client<'a> {
         );
         Error::new(ErrorKind::TimedOut, message)
     }
+}
+
+/// Lets the waiters for a lock that was just released take it first. Waking takes them longer than
+/// the caller would need to take it again.
+pub(crate) fn give_way() {
+    thread::sleep(Duration::from_micros(200));
 }
 
 /// Turns a wait that timed out into `None`.

@@ -6,6 +6,7 @@ pub(super) mod shelf;
 
 mod client;
 mod reach;
+mod wait;
 
 mod hazard;
 mod lock;
