@@ -17,6 +17,10 @@ use crate::{Error, Rejected, Result};
 /// cost far more than a block for the key alone.
 const SMALL: usize = 1024;
 
+/// What is shown a new entry once, with no lock held, before the entry can be in the index. A
+/// hazard that it takes protects the value from the start. Its error is the put's.
+type Preview<'a> = Option<&'a mut dyn FnMut(&Entry<'_>) -> Result<()>>;
+
 impl Arena {
     /// The length of the longest key, in bytes.
     pub const MAX_KEY_LEN: usize = MAX_KEY_LEN;
@@ -67,18 +71,19 @@ impl Arena {
     /// In a full arena it evicts, or fails with [`Exhausted`](crate::ErrorKind::Exhausted) and
     /// changes nothing, as [`WhenFull`](super::WhenFull) says.
     pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
-        self.store(key.as_ref(), value.as_ref(), true).map(drop)
+        self.store(key.as_ref(), value.as_ref(), true, None).map(drop)
     }
 
     /// Stores a copy of `value` unless the key has one, and says whether it did.
     pub fn put_if_absent(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<bool> {
-        Ok(!self.contains(key.as_ref())? && self.store(key.as_ref(), value.as_ref(), false)?)
+        Ok(!self.contains(key.as_ref())?
+            && self.store(key.as_ref(), value.as_ref(), false, None)?)
     }
 
     /// Makes a block of this `Arena` the value of a key, with no copy. Otherwise it is like
     /// [`Arena::put`].
     pub fn publish(&self, key: impl AsRef<[u8]>, block: Block) -> Result<(), Rejected<Block>> {
-        self.publish_block(key.as_ref(), block, true).map(drop)
+        self.publish_block(key.as_ref(), block, true, None).map(drop)
     }
 
     /// Publishes a block unless the key has a value, and says whether it did. If not, the block
@@ -88,28 +93,35 @@ impl Arena {
         key: impl AsRef<[u8]>,
         block: Block,
     ) -> Result<bool, Rejected<Block>> {
-        self.publish_block(key.as_ref(), block, false)
+        self.publish_block(key.as_ref(), block, false, None)
     }
 
-    fn store(&self, key: &[u8], value: &[u8], replace: bool) -> Result<bool> {
+    pub(super) fn store(
+        &self,
+        key: &[u8],
+        value: &[u8],
+        replace: bool,
+        preview: Preview<'_>,
+    ) -> Result<bool> {
         check_key(key)?;
         let together = Entry::block_len(value.len(), key.len());
         let mut block = self.alloc(if together <= SMALL { together } else { value.len() })?;
         block[..value.len()].copy_from_slice(value);
-        let is_stored = self.enter(key, &block, value.len(), replace)?;
+        let is_stored = self.enter(key, &block, value.len(), replace, preview)?;
         if is_stored {
             block.disown();
         }
         Ok(is_stored)
     }
 
-    fn publish_block(
+    pub(super) fn publish_block(
         &self,
         key: &[u8],
         block: Block,
         replace: bool,
+        preview: Preview<'_>,
     ) -> Result<bool, Rejected<Block>> {
-        match check_key(key).and_then(|()| self.enter(key, &block, block.len(), replace)) {
+        match check_key(key).and_then(|()| self.enter(key, &block, block.len(), replace, preview)) {
             Ok(true) => {
                 block.disown();
                 Ok(true)
@@ -121,7 +133,14 @@ impl Arena {
 
     /// Makes the first `len` bytes of a block a key's value. After `Ok(true)` the block is the
     /// arena's.
-    fn enter(&self, key: &[u8], block: &Block, len: usize, replace: bool) -> Result<bool> {
+    fn enter(
+        &self,
+        key: &[u8],
+        block: &Block,
+        len: usize,
+        replace: bool,
+        preview: Preview<'_>,
+    ) -> Result<bool> {
         if !std::ptr::eq(block.member(), self.member()) {
             return Err(Error::invalid(
                 "cannot publish the block: it came from another arena, or from another opening of \
@@ -136,6 +155,7 @@ impl Arena {
         let value = spot.offset..spot.offset + len;
         // SAFETY: the entry goes into spare room of `block`, or into a block of its own.
         let entry = unsafe { Entry::write(client.segment, end, key, value, apart.is_some()) }?;
+        preview.map(|preview| preview(&entry)).transpose()?;
 
         let mut page: Option<Block> = None;
         loop {
