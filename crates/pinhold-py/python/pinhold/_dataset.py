@@ -120,6 +120,28 @@ class CachedDataset:
             self._arena._remove_prefixed(prefix)
         self._local = self._start(trusts_hits=True)
 
+    def _batch_keys(self, indexes: Sequence[Any]) -> list[bytes] | None:
+        """Where these samples are stored, or None if they must go through `__getitem__`."""
+        kind, local = type(self), self._here()
+        if (
+            self.transform is not None
+            or kind.__getitem__ is not CachedDataset.__getitem__
+            or kind.__getitems__ is not CachedDataset.__getitems__
+            or set(map(type, indexes)) != {int}
+            or (local.watch and local.watch.doubts_hits())
+            or (first := self._key(0)) is None
+        ):
+            return None
+        with suppress(MemoryError):
+            if not self._is_stopped(local):
+                pattern = first[:-1].replace(b"%", b"%%") + b"%d"
+                return [pattern % index for index in indexes]
+        return None
+
+    def _count_hits(self, count: int) -> None:
+        """Counts samples that were read under the keys from `_batch_keys`."""
+        self._here().hits += count
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_local": None}
 
@@ -230,6 +252,7 @@ class _Local:
         self.watch = watch
         self.is_stopped = False
         self.full_until = 0.0
+        self.hits = 0
         self.warned: set[str] = set()
 
     def warn(self, message: str) -> None:
