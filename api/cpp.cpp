@@ -104,6 +104,8 @@ void arenas(const Arena &arena, const char *name, int fd, const pinhold_handle &
     GIVES(View, arena.view(handle));
     GIVES(void, arena.put(key, bytes, len));
     GIVES(View, arena.get(key));
+    GIVES(std::vector<View>, arena.get_many({key, "key"}));
+    GIVES(std::vector<View>, arena.get_many(std::vector<const char *>()));
     GIVES(pinhold_arena_stats, arena.stats());
 }
 

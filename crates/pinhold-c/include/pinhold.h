@@ -452,6 +452,10 @@ PINHOLD_API pinhold_status pinhold_arena_publish(pinhold_arena *arena, const voi
 /* Views the key's value. It makes no copy and no system call, and takes no lock. */
 PINHOLD_API pinhold_status pinhold_arena_get(pinhold_arena *arena, const void *key, size_t key_len,
     pinhold_view *view);
+/* Views the values of `count` keys, faster than single gets do in a large arena. views[i] is empty,
+ * with NULL data, if keys[i] has no value. On failure all the views are empty. */
+PINHOLD_API pinhold_status pinhold_arena_get_many(pinhold_arena *arena, const void *const *keys,
+    const size_t *key_lens, size_t count, pinhold_view *views);
 PINHOLD_API pinhold_status pinhold_arena_remove_key(pinhold_arena *arena, const void *key,
     size_t key_len);
 PINHOLD_API pinhold_status pinhold_arena_clear(pinhold_arena *arena);

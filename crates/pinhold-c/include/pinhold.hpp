@@ -7,12 +7,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <memory_resource>
 #include <new>
 #include <stdexcept>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "pinhold.h"
 
@@ -257,6 +259,26 @@ public:
         pinhold_status status = pinhold_arena_get(raw(), key.data(), key.size(), found.raw());
         if (status != PINHOLD_NOT_FOUND) check(status);
         return found;
+    }
+    // `keys` is a range of what converts to std::string_view. A view is empty as that of get is.
+    template <class Keys = std::initializer_list<std::string_view>>
+    [[nodiscard]] std::vector<View> get_many(const Keys &keys) const {
+        // A range may make its keys on the fly, so they are copied.
+        std::vector<char> bytes;
+        std::vector<std::size_t> lens;
+        for (const auto &each : keys) {
+            std::string_view key(each);
+            bytes.insert(bytes.end(), key.begin(), key.end());
+            lens.push_back(key.size());
+        }
+        std::vector<const void *> starts(lens.size());
+        for (std::size_t i = 0, at = 0; i < lens.size(); at += lens[i++])
+            starts[i] = bytes.data() + at;
+        std::vector<pinhold_view> found(lens.size());
+        std::vector<View> views(lens.size());
+        check(pinhold_arena_get_many(raw(), starts.data(), lens.data(), lens.size(), found.data()));
+        for (std::size_t i = 0; i < views.size(); i++) *views[i].raw() = found[i];
+        return views;
     }
     pinhold_arena_stats stats() const {
         return detail::stats<pinhold_arena_stats>(pinhold_arena_get_stats, raw());

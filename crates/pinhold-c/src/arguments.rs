@@ -104,6 +104,26 @@ pub(crate) unsafe fn array<'a, T>(
     Ok(unsafe { slice::from_raw_parts(start, len) })
 }
 
+/// The caller's array of results, zeroed.
+///
+/// # Safety
+///
+/// `start` is NULL, or points to room for `len` values that nothing else uses during the call.
+pub(crate) unsafe fn results<'a, T>(
+    start: *mut MaybeUninit<T>,
+    len: usize,
+    name: &'static str,
+) -> Outcome<&'a mut [MaybeUninit<T>]> {
+    // SAFETY: the caller guarantees the room, and `array` refuses NULL unless `len` is 0.
+    unsafe {
+        if array(start, len, name)?.is_empty() {
+            return Ok(&mut []);
+        }
+        start.write_bytes(0, len);
+        Ok(slice::from_raw_parts_mut(start, len))
+    }
+}
+
 /// # Safety
 ///
 /// `text` is NULL or a C string that does not change during the call.

@@ -1,10 +1,11 @@
 //! An arena's keys and values.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 
 use pinhold::{Arena, Block, View};
 
-use crate::arguments::{self, Out, array, required};
+use crate::arguments::{self, Out, array, required, results};
 use crate::carrier::Carrier;
 use crate::ordering::{Handoff, in_program};
 use crate::status::{Outcome, Status, guard};
@@ -73,6 +74,31 @@ unsafe extern "C" fn pinhold_arena_get(
         found.ok_or_else(no_value)
     };
     guard(|| Carrier::give(view, get))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_arena_get_many(
+    arena: Option<&Arena>,
+    keys: *const *const u8,
+    key_lens: *const usize,
+    count: usize,
+    views: *mut MaybeUninit<Carrier<View>>,
+) -> Status {
+    guard(|| {
+        // SAFETY: the caller keeps the header's rules.
+        let (views, keys) = unsafe {
+            let views = results(views, count, "views")?;
+            let pairs = array(keys, count, "keys")?.iter().zip(array(key_lens, count, "key_lens")?);
+            let keys = pairs.map(|(&key, &len)| array(key, len, "keys[i]"));
+            (views, keys.collect::<Outcome<Vec<_>>>()?)
+        };
+        let found = required(arena, "arena")?.get_many(&keys)?;
+        for ((key, found), view) in keys.iter().zip(found).zip(views) {
+            Handoff::Key(key).acquire();
+            found.map(|found| Carrier::give(Some(view), || Ok(found))).transpose()?;
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -143,6 +143,26 @@ static void keys_have_values(void) {
     pinhold_arena_destroy(other);
 }
 
+static void many_keys_are_looked_up_at_once(void) {
+    pinhold_arena *arena = anonymous(2 * MIB, 0);
+    const void *keys[] = {"one", "none", NULL};
+    size_t lens[] = {3, 4, 0};
+    pinhold_view views[3];
+    OK(pinhold_arena_put(arena, "one", 3, "1", 2, 0));
+    OK(pinhold_arena_put(arena, NULL, 0, NULL, 0, 0));
+    OK(pinhold_arena_get_many(arena, NULL, NULL, 0, NULL));
+    OK(pinhold_arena_get_many(arena, keys, lens, 3, views));
+    CHECK(!strcmp(views[0].data, "1") && !views[1].data && views[2].data && views[2].len == 0);
+    OK(pinhold_view_release(&views[0]));
+    OK(pinhold_view_release(&views[2]));
+    lens[2] = 1;
+    memset(views, 0xff, sizeof views);
+    FAILS(pinhold_arena_get_many(arena, keys, lens, 3, views), PINHOLD_INVALID_INPUT, "keys[i]");
+    CHECK(!views[0].data && !views[2].data);
+    FAILS(pinhold_arena_get_many(arena, keys, lens, 2, NULL), PINHOLD_INVALID_INPUT, "views");
+    pinhold_arena_destroy(arena);
+}
+
 static void a_full_arena_refuses_or_evicts(void) {
     static char value[100 * KIB];
     for (int evicts = 0; evicts < 2; evicts++) {
@@ -190,6 +210,7 @@ int main(void) {
         CASE(an_export_outlives_a_killed_sender_and_the_rest_comes_back),
         CASE(a_frozen_block_lasts_as_long_as_its_views),
         CASE(keys_have_values),
+        CASE(many_keys_are_looked_up_at_once),
         CASE(a_full_arena_refuses_or_evicts),
         CASE(an_arena_larger_than_the_budget_has_keys),
     };

@@ -82,6 +82,8 @@ static void blocks_and_values_pass_through_an_arena() {
     arena.put("key", block->data, block->len);
     CHECK(!strcmp(static_cast<const char *>(arena.get("key")->data), "batch"));
     CHECK(arena.stats().keys == 1);
+    auto views = arena.get_many({"none", "key", ""});
+    CHECK(views.size() == 3 && !views[0] && views[1]->len == 6 && !views[2]);
     Block value = arena.alloc(1);
     pinhold::check(pinhold_arena_publish(arena.raw(), "raw", 3, value.raw(), 0));
     CHECK(!value && arena.get("raw"));

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use pinhold::{Arena, ErrorKind, Handle};
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyTuple};
 
 use crate::block::Block;
 use crate::error::{OrRaise, exception};
@@ -141,6 +141,27 @@ impl Store {
         copy: Option<bool>,
     ) -> PyResult<Option<Object<'py>>> {
         self.find(key)?.map_or(Ok(default), |view| value::decode(&view, copy).map(Some))
+    }
+
+    fn _get_many<'py>(
+        &self,
+        keys: &Bound<'py, PyTuple>,
+        default: Object<'py>,
+        copy: Option<bool>,
+    ) -> PyResult<Vec<Object<'py>>> {
+        let (arena, keys) = (self.arena()?, Vec::from_iter(keys));
+        let mut values = Vec::with_capacity(keys.len());
+        // Values that are copied out need their views only briefly, so few are taken at a time.
+        for keys in keys.chunks(32) {
+            let encoded = keys.iter().map(key::encode).collect::<PyResult<Vec<_>>>()?;
+            for found in arena.get_many(encoded).or_raise()? {
+                values.push(match found {
+                    Some(view) => value::decode(&Bound::new(default.py(), View(view))?, copy)?,
+                    None => default.clone(),
+                });
+            }
+        }
+        Ok(values)
     }
 
     /// A value of bytes as a read-only memoryview, with no copy.

@@ -13,6 +13,7 @@ Arena.clear(self, /)
 Arena.close(self, /)
 Arena.folder
 Arena.get(self, key, /, default=None, *, copy=None)
+Arena.get_many(self, keys, /, default=None, *, copy=None)
 Arena.items(self)
 Arena.keys(self)
 Arena.name

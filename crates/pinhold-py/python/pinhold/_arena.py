@@ -1,7 +1,7 @@
 """An arena as a mapping."""
 
 import os
-from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
+from collections.abc import ItemsView, Iterable, Iterator, MutableMapping, ValuesView
 from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from pathlib import Path
@@ -80,6 +80,14 @@ class Arena(Store, MutableMapping[Key, Any]):
         arena = super().__new__(cls, name, **options)
         arena._lock_timeout = options["lock_timeout"]
         return arena
+
+    def get_many(
+        self, keys: Iterable[Key], /, default: Any = None, *, copy: bool | None = None
+    ) -> list[Any]:
+        """What `get` gives for each key, in order. It is faster than single gets."""
+        if isinstance(keys, str | bytes):
+            raise TypeError("cannot take one key for many: give a list of keys, or use get.")
+        return self._get_many(tuple(keys), default, copy)
 
     def pop(self, key: Key, default: Any = ABSENT) -> Any:
         """Removes a key and returns its value. Of processes that race for it, one gets it."""

@@ -4,11 +4,11 @@ use std::mem::ManuallyDrop;
 
 use super::block::Block;
 use super::format::{LINE, PAGE};
-use super::keys::{Entry, Insertion, LockedKeys, MAX_KEY_LEN, check_key};
+use super::keys::{Entry, Found, Insertion, LockedKeys, MAX_KEY_LEN, check_key};
 use super::opened::Arena;
-use super::process::outlast_fork;
+use super::process::{ClientThread, outlast_fork};
 use super::room::Home;
-use super::shared::Patience;
+use super::shared::{Client, Patience};
 use super::view::View;
 use crate::runtime::callback::say;
 use crate::{Error, Rejected, Result};
@@ -35,25 +35,29 @@ impl Arena {
         check_key(key)?;
         self.member().with_thread(|client, thread| {
             let found = client.find(key, |line| thread.protect(client, line))?;
-            let Some((entry, trial)) = found else {
-                thread.count_lookup(client, |lookups| &lookups.misses);
-                return Ok(None);
-            };
-            outlast_fork(&self.member().segment)?;
-            thread.count_lookup(client, |lookups| &lookups.hits);
-            // The clock moves only while values are stored, so readers alone write nothing here.
-            let now = client.header().reader.clock.get();
-            if self.evicts() && entry.trailer.used.get() != now {
-                entry.trailer.used.set(now);
-            }
-            self.member().retain(thread);
-            let hazard = ManuallyDrop::new(trial).0;
-            // SAFETY: the entry was in the index after the hazard was set, and its value is
-            // checked.
-            Ok(Some(unsafe {
-                View::new(self.member, client.id, hazard, entry.line, entry.value, None)
-            }))
+            thread.count_lookup(client, found.is_some());
+            found.map(|found| self.view_of(client, thread, found)).transpose()
         })
+    }
+
+    /// Turns the hazard on an entry into a view of its value, which is a use of the entry.
+    #[inline(always)]
+    pub(super) fn view_of(
+        &self,
+        client: Client<'_>,
+        thread: &ClientThread,
+        (entry, trial): Found<'_>,
+    ) -> Result<View> {
+        outlast_fork(client.segment)?;
+        // The clock moves only while values are stored, so readers alone write nothing here.
+        let now = client.header().reader.clock.get();
+        if self.evicts() && entry.trailer.used.get() != now {
+            entry.trailer.used.set(now);
+        }
+        self.member().retain(thread);
+        let hazard = ManuallyDrop::new(trial).0;
+        // SAFETY: the entry was in the index after the hazard was set, and its value is checked.
+        Ok(unsafe { View::new(self.member, client.id, hazard, entry.line, entry.value, None) })
     }
 
     /// Whether a key has a value. It counts as neither a hit, a miss nor a use.

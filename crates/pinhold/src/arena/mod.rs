@@ -50,6 +50,8 @@ mod check;
 mod map;
 mod stats;
 
+mod batch;
+
 #[cfg(all(test, not(loom)))]
 mod crash_tests;
 #[cfg(all(test, loom))]

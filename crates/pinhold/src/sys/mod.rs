@@ -55,6 +55,18 @@ pub(crate) fn check<T: Copy + Into<i64>>(result: T) -> io::Result<T> {
     if result.into() == -1 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+/// Starts to load the cache line at `address`, which need not be mapped.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nostack, readonly));
+    }
+}
+
 /// Moves the branch that calls it out of the way, so that the other runs straight through.
 #[cold]
 #[inline(always)]

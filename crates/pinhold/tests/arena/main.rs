@@ -1,5 +1,6 @@
 //! Arenas, through the public API. The kills at every write are unit tests of the library.
 
+mod batches;
 mod blocks;
 mod clients;
 mod damage;

@@ -1,5 +1,6 @@
 //! The arena's rows: blocks against iceoryx2 and Boost.Interprocess, and keys against LMDB.
 
+mod batches;
 mod blocks;
 mod boost;
 mod iceoryx;
@@ -83,4 +84,5 @@ fn main() {
             Ok(pairs.cost().at_most(1.2))
         });
     }
+    batches::add(&rows);
 }

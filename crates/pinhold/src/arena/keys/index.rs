@@ -15,6 +15,9 @@ use crate::arena::shared::{Segment, Trial};
 pub(super) const TAG_MASK: u64 = (1 << TAG_BITS) - 1;
 const DEPTH_BITS: u32 = 8;
 
+/// An entry, and the hazard that protects it.
+pub(crate) type Found<'a> = (Entry<'a>, Trial<'a>);
+
 #[derive(Clone, Copy)]
 pub(crate) struct Hash(u64);
 
@@ -32,6 +35,12 @@ impl Hash {
     #[inline(always)]
     pub(crate) fn buckets(self, table: &Table) -> [&[Word; BUCKET_SLOTS]; 2] {
         [&table[(self.0 >> 32) as usize % BUCKETS], &table[(self.0 >> 40) as usize % BUCKETS]]
+    }
+
+    /// Whether a slot's word names an entry with this hash's tag.
+    #[inline(always)]
+    pub(super) fn matches(self, word: u64) -> bool {
+        word & TAG_MASK == self.tag() && slot_line(word) != 0
     }
 
     /// What a slot holds for the entry at `line`. An empty slot is 0.
@@ -92,6 +101,29 @@ impl Segment {
         (own..self.tables.max_depth).find(|&bit| !is_split_at(bit)).unwrap_or(self.tables.max_depth)
     }
 
+    /// The table that has a hash while `shape` is `seen`. Until `shape` is read again, the result
+    /// may be a page that has left the index, or a false error.
+    #[inline(always)]
+    pub(super) fn table_for(&self, hash: Hash, seen: u64) -> Result<&Table> {
+        self.table_at(self.table_number(hash.tag(), self.depth_in(seen)))
+    }
+
+    /// Protects the entry that `slot` named with `word` while `shape` was `seen`. This gives nothing
+    /// if either has changed, because a hazard counts only if its entry is in the index afterwards.
+    #[inline(always)]
+    pub(super) fn hold<'a>(
+        &'a self,
+        (slot, word): (&Word, u64),
+        seen: u64,
+        protect: impl Fn(u64) -> Result<&'a Word>,
+    ) -> Result<Option<Found<'a>>> {
+        let trial = Trial(protect(slot_line(word))?);
+        if slot.get() != word || self.header().reader.shape.get() != seen {
+            return Ok(None);
+        }
+        Ok(Some((Entry::at(self, slot_line(word))?, trial)))
+    }
+
     /// Finds a key with no lock. `protect` publishes a hazard on a line. The search starts again
     /// only if a writer has changed what it was reading.
     #[inline(always)]
@@ -99,29 +131,24 @@ impl Segment {
         &'a self,
         key: &[u8],
         protect: impl Fn(u64) -> Result<&'a Word>,
-    ) -> Result<Option<(Entry<'a>, Trial<'a>)>> {
+    ) -> Result<Option<Found<'a>>> {
         let (hash, shape) = (Hash::of(self, key), &self.header().reader.shape);
         'again: loop {
             let seen = shape.get();
-            // Until `shape` is read again, `table` may be a page that has left the index.
-            let table = match self.table_at(self.table_number(hash.tag(), self.depth_in(seen))) {
+            let table = match self.table_for(hash, seen) {
                 Err(_) if shape.get() != seen => continue,
                 table => table?,
             };
             for bucket in hash.buckets(table) {
                 for slot in bucket {
                     let word = slot.get();
-                    if word & TAG_MASK != hash.tag() || slot_line(word) == 0 {
+                    if !hash.matches(word) {
                         continue;
                     }
-                    let trial = Trial(protect(slot_line(word))?);
-                    // The hazard counts only if the entry is still in the index afterwards.
-                    if slot.get() != word || shape.get() != seen {
-                        continue 'again;
-                    }
-                    let entry = Entry::at(self, slot_line(word))?;
-                    if entry.key == key {
-                        return Ok(Some((entry, trial)));
+                    match self.hold((slot, word), seen, &protect)? {
+                        Some(found) if found.0.key == key => return Ok(Some(found)),
+                        Some(_) => {}
+                        None => continue 'again,
                     }
                 }
             }

@@ -9,6 +9,7 @@ mod entry;
 
 mod index;
 
+mod staged;
 mod write;
 
 mod collect;
@@ -22,5 +23,7 @@ pub(super) use index::Hash;
 
 pub(super) use entry::{Entry, MAX_KEY_LEN, check_key};
 pub(super) use evict::Clearing;
+pub(super) use index::Found;
 pub(super) use invariants::check_keys;
+pub(super) use staged::GROUP_OF_KEYS;
 pub(super) use write::{Insertion, LockedKeys};

@@ -19,13 +19,27 @@ fn new_entry(client: Client<'_>) -> (Spot<'_>, Entry<'_>) {
 }
 
 /// Looks `KEY` up with a hazard in the first lane, and has `read` use the value at the line found.
-fn get(reader: Client<'_>, read: impl FnOnce(u64)) -> bool {
+fn get(reader: Client<'_>, is_staged: bool, read: impl FnOnce(u64)) -> bool {
     let protect = |line| reader.protect(line, Some(&reader.segment.lanes()[0]), &Cell::new(0));
-    reader.segment.find(KEY, protect).unwrap().map(|(entry, _trial)| read(entry.line)).is_some()
+    let mut found = None;
+    if is_staged {
+        let keep = |it| {
+            found = it;
+            Ok(())
+        };
+        reader.segment.find_group(&[KEY], protect, keep).unwrap();
+    } else {
+        found = reader.segment.find(KEY, protect).unwrap();
+    }
+    found.map(|(entry, _trial)| read(entry.line)).is_some()
 }
 
 #[test]
 fn a_removed_value_is_not_freed_under_its_reader() {
+    [false, true].into_iter().for_each(get_against_removal);
+}
+
+fn get_against_removal(is_staged: bool) {
     let stage = Stage::new();
     let (reader, writer) = (stage.client(0), stage.client(1));
     let (spot, entry) = new_entry(writer);
@@ -43,12 +57,16 @@ fn a_removed_value_is_not_freed_under_its_reader() {
                 reused.write();
             }
         };
-        race(move || get(reader, |_| value.read()), remove);
+        race(move || get(reader, is_staged, |_| value.read()), remove);
     });
 }
 
 #[test]
 fn a_reader_finds_the_old_value_or_the_new_one_whole() {
+    [false, true].into_iter().for_each(get_against_replacement);
+}
+
+fn get_against_replacement(is_staged: bool) {
     let stage = Stage::new();
     let (reader, writer) = (stage.client(0), stage.client(1));
     let ((old_spot, old), (_, new)) = (new_entry(writer), new_entry(writer));
@@ -68,7 +86,10 @@ fn a_reader_finds_the_old_value_or_the_new_one_whole() {
             }
         };
         let read = move |line| values[usize::from(line == new_line)].read();
-        assert!(race(move || get(reader, read), replace).0, "a key that stayed was missed");
+        assert!(
+            race(move || get(reader, is_staged, read), replace).0,
+            "a key that stayed was missed"
+        );
     });
 }
 

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use super::tally::Tally;
 use crate::Result;
-use crate::arena::format::{CLASSES, Class, ClientId, Lane, Lookups, NO_NODE, SHELF_DEPTH, Word};
+use crate::arena::format::{CLASSES, Class, ClientId, Lane, NO_NODE, SHELF_DEPTH, Word};
 use crate::arena::heap::{Shape, bin_of, filled_bin};
 use crate::arena::room::Home;
 use crate::arena::shared::{Client, Patience, Segment, shelf};
@@ -169,12 +169,11 @@ impl ClientThread {
         client.protect(line, self.lane.map(|lane| unsafe { lane.as_ref() }), &self.hazard_cursor)
     }
 
-    /// Counts a lookup in the counter that `which` picks.
+    /// Counts a lookup as a hit or as a miss.
     #[inline(always)]
-    pub(crate) fn count_lookup(&self, client: Client<'_>, which: impl Fn(&Lookups) -> &Word) {
-        match self.lane() {
-            Some(lane) => which(&lane.lookups).add(1),
-            None => _ = which(&client.header().lookups).bump(),
-        }
+    pub(crate) fn count_lookup(&self, client: Client<'_>, is_hit: bool) {
+        let lookups = self.lane().map_or(&client.header().lookups, |lane| &lane.lookups);
+        let counter = if is_hit { &lookups.hits } else { &lookups.misses };
+        if self.lane.is_some() { counter.add(1) } else { _ = counter.bump() }
     }
 }
