@@ -1,5 +1,6 @@
-//! What pinhold knows about memory: placement, limits, mappings, holds and recency.
+//! What pinhold knows about memory: placement, limits, mappings, coverage, holds and recency.
 
+pub(crate) mod coverage;
 pub(crate) mod hazard;
 pub(crate) mod limits;
 pub(crate) mod mappings;

@@ -1,6 +1,5 @@
 //! The registrar that needs no device.
 
-mod coverage;
 mod kernel;
 mod strays;
 
@@ -11,11 +10,10 @@ use std::sync::Mutex;
 
 use super::failure::zero_limit_as_no_room;
 use super::{access::Access, interface::Registrar, limits::Limits};
-use crate::memory::remaps;
+use crate::memory::{coverage::Coverage, remaps};
 use crate::runtime::fork::{Generation, PerProcess};
 use crate::sys::sync::lock;
 use crate::sys::{map, page_size, page_span};
-use coverage::Coverage;
 use strays::Strays;
 
 /// The kernel keeps one lock bit for a page, so all registrars must count together. A forked
@@ -127,14 +125,14 @@ impl Locks {
     }
 
     fn is_all_ours(regions: &Coverage, programs: &Coverage, pages: &Range<usize>) -> bool {
-        regions.gaps(pages).is_empty() && programs.runs(pages).is_empty()
+        regions.gaps(pages).is_empty() && !programs.any_in(pages)
     }
 
     /// Ends a region. Unlocking outside the mutex could undo the lock of a region begun meanwhile.
     fn end(&mut self, pages: Range<usize>, remaps_before: u64) {
         let uncovered = self.regions.remove(pages.clone());
         // Where another region remains, a lock may be that region's, and hide the loss of ours.
-        let mut may_be_lost = !self.regions.runs(&pages).is_empty();
+        let mut may_be_lost = self.regions.any_in(&pages);
         for part in uncovered.into_iter().rev() {
             for ours in self.programs.gaps(&part) {
                 let (was_there, next) = (kernel::has_lock(&ours), ours.end..ours.end + page_size());

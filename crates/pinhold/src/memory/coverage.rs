@@ -6,14 +6,14 @@ use std::ops::Range;
 /// A count for every address, kept as the points where it changes, so that a region's size costs
 /// nothing. Each entry's count holds up to the next entry, and differs from the one before it.
 #[derive(Default)]
-pub(super) struct Coverage {
+pub(crate) struct Coverage {
     points: BTreeMap<usize, usize>,
     covered: usize,
 }
 
 impl Coverage {
     /// How many addresses have a count above 0.
-    pub(super) fn covered(&self) -> usize {
+    pub(crate) fn covered(&self) -> usize {
         self.covered
     }
 
@@ -31,15 +31,21 @@ impl Coverage {
         parts
     }
 
-    pub(super) fn gaps(&self, range: &Range<usize>) -> Vec<Range<usize>> {
+    pub(crate) fn gaps(&self, range: &Range<usize>) -> Vec<Range<usize>> {
         self.parts(range, false)
     }
 
-    pub(super) fn runs(&self, range: &Range<usize>) -> Vec<Range<usize>> {
+    pub(crate) fn runs(&self, range: &Range<usize>) -> Vec<Range<usize>> {
         self.parts(range, true)
     }
 
-    pub(super) fn add(&mut self, range: Range<usize>) {
+    /// Whether any of `range`, which is not empty, is covered.
+    pub(crate) fn any_in(&self, range: &Range<usize>) -> bool {
+        self.just_below(range.start + 1) != 0
+            || self.points.range(range.start + 1..range.end).next().is_some()
+    }
+
+    pub(crate) fn add(&mut self, range: Range<usize>) {
         self.covered += self.gaps(&range).iter().map(Range::len).sum::<usize>();
         self.cut_at_ends(&range);
         self.points.range_mut(range.clone()).for_each(|(_, count)| *count += 1);
@@ -47,7 +53,7 @@ impl Coverage {
     }
 
     /// Undoes an `add` of the same range, and returns the parts that nothing covers any longer.
-    pub(super) fn remove(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
+    pub(crate) fn remove(&mut self, range: Range<usize>) -> Vec<Range<usize>> {
         self.cut_at_ends(&range);
         self.points.range_mut(range.clone()).for_each(|(_, count)| *count -= 1);
         self.join_at_ends(&range);
@@ -93,6 +99,8 @@ mod tests {
                 prop_assert_eq!(gaps, Vec::from_iter((start..start + len).filter(|&at| model[at] == 0)));
                 let runs = Vec::from_iter(counts.runs(&(start..start + len)).into_iter().flatten());
                 prop_assert_eq!(runs, Vec::from_iter((start..start + len).filter(|&at| model[at] > 0)));
+                let is_any_covered = model[start..start + len].iter().any(|&count| count > 0);
+                prop_assert_eq!(counts.any_in(&(start..start + len)), is_any_covered);
                 counts.add(start..start + len);
                 model[start..start + len].iter_mut().for_each(|count| *count += 1);
             }
