@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{io, iter, ptr};
 
 use super::region::Region;
@@ -97,23 +97,24 @@ impl Span {
     }
 }
 
-/// What the table has allocated. The pointers come from `Box::into_raw`.
+/// What the table has allocated. Unlike a `Box`, an `Arc` may move while readers point into it.
 #[derive(Default)]
 struct TableStorage {
-    leaves: Vec<*mut Grains>,
-    nodes: Vec<*mut ChainNode>,
-    spare_nodes: Vec<*mut ChainNode>,
+    leaves: Vec<Arc<Grains>>,
+    nodes: Vec<Arc<ChainNode>>,
+    /// Links to the nodes that are in no chain.
+    spare_nodes: Vec<Link>,
 }
 
-// SAFETY: it owns what its pointers point to, which is all atomics.
-unsafe impl Send for TableStorage {}
-
-impl Drop for TableStorage {
-    fn drop(&mut self) {
-        // SAFETY: each came from `Box::into_raw` and is listed once, and the table has no readers.
-        self.leaves.iter().for_each(|&leaf| drop(unsafe { Box::from_raw(leaf) }));
-        // SAFETY: as above.
-        self.nodes.iter().for_each(|&node| drop(unsafe { Box::from_raw(node) }));
+impl TableStorage {
+    /// A link to a node that is in no chain.
+    fn spare_node(&mut self) -> Link {
+        self.spare_nodes.pop().unwrap_or_else(|| {
+            let node = Arc::<ChainNode>::default();
+            let link = Arc::as_ptr(&node).cast_mut().map_addr(|addr| addr + 1);
+            self.nodes.push(node);
+            Link(AtomicPtr::new(link.cast()))
+        })
     }
 }
 
@@ -176,7 +177,7 @@ fn middle(range: &Range<usize>) -> usize {
     range.start + (range.end - range.start) / 2
 }
 
-/// The root of a [`AddressTable`], which it does not keep alive.
+/// The root of an [`AddressTable`], which it does not keep alive.
 #[derive(Clone, Copy)]
 pub(crate) struct AddressTableView(NonNull<[Span; ROOT_LEN]>);
 
@@ -225,15 +226,14 @@ fn parts(range: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + 
 
 impl<'a> TableWriter<'a> {
     fn leaf_of(&mut self, span: &'a Span) -> &'a Grains {
-        span.leaf().unwrap_or_else(|| {
+        if span.leaf().is_none() {
             // SAFETY: zeroes are empty links.
-            let leaf = Box::into_raw(unsafe { Box::<Grains>::new_zeroed().assume_init() });
-            self.storage.leaves.push(leaf);
+            let leaf = unsafe { Arc::<Grains>::new_zeroed().assume_init() };
             // Release: publishes the zeroes.
-            span.leaf.store(leaf, Release);
-            // SAFETY: leaves live as long as the table.
-            unsafe { &*leaf }
-        })
+            span.leaf.store(Arc::as_ptr(&leaf).cast_mut(), Release);
+            self.storage.leaves.push(leaf);
+        }
+        span.leaf().expect("it was just set")
     }
 
     fn for_each_chain(
@@ -259,16 +259,11 @@ impl<'a> TableWriter<'a> {
             if head.get().is_null() {
                 return head.set(region);
             }
-            let node = storage.spare_nodes.pop().unwrap_or_else(|| {
-                let node = Box::into_raw(Box::default());
-                storage.nodes.push(node);
-                node
-            });
-            // SAFETY: nodes live as long as the table.
-            let ChainNode { region: first, next } = unsafe { &*node };
-            first.set(region);
-            next.set(head.get());
-            head.set(node.cast::<()>().map_addr(|addr| addr + 1));
+            let link = storage.spare_node().get();
+            let node = head.node(link).expect("the link is tagged");
+            node.region.set(region);
+            node.next.set(head.get());
+            head.set(link);
         });
     }
 
@@ -283,7 +278,7 @@ impl<'a> TableWriter<'a> {
                         continue;
                     }
                 };
-                storage.spare_nodes.push(link.get().map_addr(|addr| addr - 1).cast());
+                storage.spare_nodes.push(Link(AtomicPtr::new(link.get())));
                 return link.set(rest);
             }
             debug_assert_eq!(link.get(), region, "a listed region is in each of its chains");

@@ -7,12 +7,12 @@
 //! Nodes are used again but not freed, so a delayed thread reads stale ids at worst, and its
 //! exchange then fails.
 
-use std::ptr;
+use std::sync::OnceLock;
 
 use super::id::BufferId;
 use crate::sys::sync::Padded;
 use crate::sys::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use crate::sys::sync::atomic::{AtomicU64, AtomicUsize};
 
 /// The most ids in a batch.
 pub(super) const MAX_BATCH: usize = 64;
@@ -52,23 +52,14 @@ struct Heads {
     nodes: AtomicUsize,
 }
 
+/// A node's words: its link to the next node, and then its ids.
+type DepotNode = OnceLock<Box<[AtomicU64]>>;
+
 pub(super) struct Depot {
     heads: Padded<Heads>,
     batch: usize,
-    /// Part `k` points to the nodes from `2^k` up. A node is its link to the next, then ids.
-    directory: [AtomicPtr<AtomicPtr<AtomicU64>>; NODE_BITS as usize],
-}
-
-fn leak<T: Default>(len: usize) -> *mut T {
-    Box::into_raw((0..len).map(|_| T::default()).collect::<Box<[T]>>()).cast()
-}
-
-/// # Safety
-///
-/// `first` came from `leak(len)`, and is not used again.
-unsafe fn reclaim<T>(first: *mut T, len: usize) -> Box<[T]> {
-    // SAFETY: by the contract.
-    unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(first, len)) }
+    /// Part `k` has the nodes from `2^k` up, so no node moves when more are made.
+    directory: [OnceLock<Box<[DepotNode]>>; NODE_BITS as usize],
 }
 
 impl Depot {
@@ -85,36 +76,22 @@ impl Depot {
         self.heads.lens[shelf as usize].load(Relaxed)
     }
 
-    /// Where the directory points to `node`. The node's part must exist.
-    fn place(&self, node: usize) -> &AtomicPtr<AtomicU64> {
-        let part = node.ilog2() as usize;
-        // SAFETY: the part has `2^part` places, and lives as long as `self`. Acquire: pairs with
-        // the exchange in `new_node`.
-        unsafe { &*self.directory[part].load(Acquire).add(node - (1 << part)) }
+    /// Where the directory keeps `node`. The first node of each part allocates that part.
+    fn place(&self, node: usize) -> &DepotNode {
+        let (part, first) = (&self.directory[node.ilog2() as usize], 1 << node.ilog2());
+        &part.get_or_init(|| (0..first).map(|_| OnceLock::new()).collect())[node - first]
     }
 
     fn node(&self, node: usize) -> (&AtomicU64, &[AtomicU64]) {
-        // Relaxed: the number came from `new_node` on this thread, or through an acquired head.
-        let first = self.place(node).load(Relaxed);
-        // SAFETY: `new_node` made the node this long, and it lives as long as `self`.
-        unsafe { (&*first, std::slice::from_raw_parts(first.add(1), self.batch)) }
+        let words = self.place(node).get().expect("only `new_node` gives out numbers");
+        (&words[0], &words[1..])
     }
 
     #[cold]
     fn new_node(&self) -> usize {
         // Relaxed: the number only has to be unique.
         let node = self.heads.nodes.fetch_add(1, Relaxed) + 1;
-        let (part, len) = (&self.directory[node.ilog2() as usize], 1 << node.ilog2());
-        // Release: publishes the part to `place`. Relaxed: a pointer read here is not followed.
-        if part.load(Relaxed).is_null() {
-            let new = leak(len);
-            if part.compare_exchange(ptr::null_mut(), new, Release, Relaxed).is_err() {
-                // SAFETY: the new part was never shared.
-                drop(unsafe { reclaim(new, len) });
-            }
-        }
-        // Relaxed: `push` publishes the node.
-        self.place(node).store(leak(1 + self.batch), Relaxed);
+        self.place(node).get_or_init(|| (0..=self.batch).map(|_| AtomicU64::new(0)).collect());
         node
     }
 
@@ -200,22 +177,6 @@ impl Depot {
         }
         all.reverse();
         all
-    }
-}
-
-impl Drop for Depot {
-    fn drop(&mut self) {
-        // Relaxed: `&mut self` comes after every other use.
-        for (part, first) in self.directory.iter().map(|part| part.load(Relaxed)).enumerate() {
-            if !first.is_null() {
-                // SAFETY: `new_node` leaked the part with this length.
-                let places = unsafe { reclaim(first, 1 << part) };
-                for node in places.iter().map(|at| at.load(Relaxed)).filter(|n| !n.is_null()) {
-                    // SAFETY: `new_node` leaked the node with this length.
-                    drop(unsafe { reclaim(node, 1 + self.batch) });
-                }
-            }
-        }
     }
 }
 
