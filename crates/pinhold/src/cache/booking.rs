@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::ops::Range;
+use std::sync::Condvar;
 
 use super::entries::{Entries, LockedEntries};
 use super::flight::{Flight, Miss};
@@ -32,7 +33,7 @@ impl<'a> Booking<'a> {
     pub(super) fn book(&self, cost: usize) -> bool {
         let (entries, device) = (self.entries, &self.entries.domain.device);
         let may_grow = entries.max_regions != usize::MAX
-            || !device.limits.may_split_mappings()
+            || !device.limits.may_split_mappings
             || mappings::allows(Step::Region);
         let mut locked = entries.lock();
         let booked = locked.list.flights.iter().filter_map(|flight| flight.cost);
@@ -59,7 +60,7 @@ impl<'a> Booking<'a> {
     }
 
     fn end(&self, locked: &mut LockedEntries<'_>) -> Flight {
-        locked.wake_sleepers();
+        self.entries.changed.wake(Condvar::notify_all);
         let index = self.index(locked);
         locked.list.flights.swap_remove(index)
     }

@@ -16,9 +16,9 @@ use crate::domain::{DomainCore, Need, Share, Tenant};
 use crate::memory::hazard::Scan;
 use crate::memory::recency::Clock;
 use crate::runtime::callback::Hush;
-use crate::runtime::timed;
+use crate::runtime::timed::TimedCondvar;
 use crate::sys::sync::lock;
-use crate::witness::{Log, Lost, Monitor, Swept, Tracker, Witness};
+use crate::witness::{Log, Monitor, Swept, Tracker, Witness};
 
 /// After a search through all n entries, the next n / 256 requests that lack room go uncached. So a
 /// cache that is full of held regions costs a request this many steps on average, at any size.
@@ -35,7 +35,7 @@ pub(super) struct Entries {
     pub(super) counts: CacheCounts,
     list: Mutex<EntryList>,
     /// Signalled when a flight or a batch ends.
-    changed: Condvar,
+    pub(super) changed: TimedCondvar,
 }
 
 #[derive(Default)]
@@ -51,8 +51,6 @@ pub(super) struct EntryList {
     rest: usize,
     /// How far the tracker's log has been swept.
     tracked_swept: u64,
-    /// Threads that wait for a flight or a batch to end.
-    sleepers: usize,
 }
 
 pub(super) struct LockedEntries<'a> {
@@ -75,7 +73,7 @@ impl Entries {
             watched_swept: Arc::new(Swept::new(watched_swept)),
             counts: CacheCounts::default(),
             list: Mutex::new(EntryList { tracked_swept, ..EntryList::default() }),
-            changed: Condvar::new(),
+            changed: TimedCondvar::default(),
         }
     }
 
@@ -104,7 +102,9 @@ impl Tenant for Entries {
         self.domain.device.give_up_by(need, || {
             let mut locked = self.swept();
             let short = need.bytes.saturating_sub(locked.leaving_bytes());
-            let enough = short == 0 || locked.evict(short);
+            let scan = Scan::now();
+            let any_idle = || locked.list.clock.iter().any(|share| share.seems_idle(1, &scan));
+            let enough = short == 0 || any_idle() && locked.evict(0, short, &scan);
             let freed = locked.leaving_bytes();
             if !enough && self.domain.device.is_room_awaited() {
                 // Dropping a hold wakes no waiter, but a retired region ends with its last hold.
@@ -218,19 +218,12 @@ impl LockedEntries<'_> {
         if steps == self.len() {
             self.list.rest = self.len() / STEPS_PER_REQUEST;
         }
-        enough && self.evict_idle(regions, bytes, &scan)
+        enough && self.evict(regions, bytes, &scan)
     }
 
-    /// Evicts idle entries, least recently used first, until `bytes` are freed. Returns whether
-    /// they were.
-    fn evict(&mut self, bytes: usize) -> bool {
-        let scan = Scan::now();
-        self.list.clock.iter().any(|share| share.seems_idle(1, &scan))
-            && self.evict_idle(0, bytes, &scan)
-    }
-
-    /// If `scan` has missed a hold, only the entry is lost: a held region stays valid.
-    fn evict_idle(&mut self, regions: usize, bytes: usize, scan: &Scan) -> bool {
+    /// Evicts idle entries, least recently used first, and returns whether that freed all that is
+    /// asked. If `scan` has missed a hold, only the entry is lost: a held region stays valid.
+    fn evict(&mut self, regions: usize, bytes: usize, scan: &Scan) -> bool {
         let (len, total) = (self.len(), self.list.clock.bytes());
         // Retiring takes a barrier, which a large cache shares among several entries.
         let batch = (len / 64).min(32);
@@ -248,19 +241,16 @@ impl LockedEntries<'_> {
         is_dead: impl Fn(&Witness, Option<u64>) -> bool,
     ) -> u64 {
         let head = log.head();
+        let dead = |share: &Share, at| share.witness().is_some_and(|it| is_dead(it, at));
         for position in from..head {
-            let dead_at = |position| {
-                let is_dead = &is_dead;
-                move |share: &Share| share.witness().is_some_and(|it| is_dead(it, position))
-            };
-            match log.get(position) {
-                _ if self.len() == 0 => break,
-                Ok(range) => self.remove_in(&range, Exit::Invalidated, dead_at(Some(position))),
-                Err(Lost) => {
-                    self.remove_all(Exit::Invalidated, dead_at(None));
-                    break;
-                }
+            if self.len() == 0 {
+                break;
             }
+            let Some(range) = log.get(position) else {
+                self.remove_all(Exit::Invalidated, |it| dead(it, None));
+                break;
+            };
+            self.remove_in(&range, Exit::Invalidated, |it| dead(it, Some(position)));
         }
         head
     }
@@ -287,22 +277,13 @@ impl LockedEntries<'_> {
         self.leaving.iter().map(|share| share.cost()).sum()
     }
 
-    pub(super) fn wake_sleepers(&self) {
-        if self.list.sleepers > 0 {
-            self.entries.changed.notify_all();
-        }
-    }
-
     /// Releases the lock, and waits while `busy`. No entry may have left under it. It fails if the
     /// other thread's call to the registrar does not end.
-    pub(super) fn sleep(mut self, busy: impl Fn(&EntryList) -> bool) -> Result<()> {
+    pub(super) fn sleep(self, busy: impl Fn(&EntryList) -> bool) -> Result<()> {
         debug_assert!(self.leaving.is_empty(), "entries that left are deregistered first");
         let Entries { changed, domain, .. } = self.entries;
-        self.list.sleepers += 1;
-        let patience = domain.device.budget.patience();
-        let (mut list, has_ended) = timed::wait_while(changed, self.list, patience, busy);
-        list.sleepers -= 1;
-        if has_ended { Ok(()) } else { Err(domain.device.stuck()) }
+        let ended = changed.wait_while(self.list, domain.device.budget.patience(), busy);
+        ended.map(drop).ok_or_else(|| domain.device.stuck())
     }
 
     /// Releases the lock, and deregisters the entries that have left. Those that are held end with
@@ -314,8 +295,10 @@ impl LockedEntries<'_> {
             self.list.batches.push(batch);
             drop(self);
             let _hush = Hush::new();
-            let _batch = LeavingBatch(entries, batch);
             let _ = Share::retire(leaving);
+            let mut list = lock(&entries.list);
+            list.batches.retain(|&other| other != batch);
+            entries.changed.wake(Condvar::notify_all);
         }
     }
 
@@ -328,16 +311,5 @@ impl LockedEntries<'_> {
         if wait {
             let _ = entries.lock().sleep(|list| list.batches.iter().any(|&batch| batch <= serial));
         }
-    }
-}
-
-/// Entries that are being deregistered.
-struct LeavingBatch<'a>(&'a Entries, u64);
-
-impl Drop for LeavingBatch<'_> {
-    fn drop(&mut self) {
-        let mut locked = self.0.lock();
-        locked.list.batches.retain(|&batch| batch != self.1);
-        locked.wake_sleepers();
     }
 }

@@ -10,7 +10,7 @@ use super::entries::Entries;
 use super::flight::{Flight, Miss, pages};
 use super::hit::HitPath;
 use super::plan::{best_witness, makes_needless, widen};
-use super::reaper::{self, Enrolment};
+use super::reaper;
 use super::stats::{Exit, advice_for};
 use crate::domain::{PinRequest, Pinned, RawHold, Share, checked_range};
 use crate::runtime::callback::{Hush, say};
@@ -37,13 +37,12 @@ pub(super) struct CacheCore {
     pub(super) hit_path: HitPath,
     /// The reaper and the budget have references to these too.
     pub(super) entries: Arc<Entries>,
-    pub(super) enrolment: Enrolment,
 }
 
 impl Drop for CacheCore {
     fn drop(&mut self) {
         if self.entries.domain.device.made_in.is_current() {
-            self.enrolment.end();
+            reaper::withdraw(&self.entries);
             self.entries.flush();
         } else {
             // The locks may be held for good, by threads that a forked child does not have.

@@ -23,7 +23,6 @@ use entries::Entries;
 pub use guards::{Owned, OwnedBytes, Sink, Source};
 use hit::{Attempt, HitPath, Shortcut};
 use miss::CacheCore;
-use reaper::Enrolment;
 pub use stats::CacheStats;
 use stats::Exit;
 
@@ -102,7 +101,8 @@ impl<R: Registrar> CacheBuilder<R> {
         let entries = Arc::new(Entries::new(core, self.max_regions, self.max_bytes));
         let hit_path = HitPath::new(core, entries.scope)?;
         core.device.budget.add_tenant(Order::First, Arc::downgrade(&entries) as _);
-        let core = Arc::new(CacheCore { hit_path, enrolment: Enrolment::new(&entries), entries });
+        reaper::enrol(&entries);
+        let core = Arc::new(CacheCore { hit_path, entries });
         Ok(Cache { shortcut: core.hit_path.shortcut(), core, _registrar: PhantomData })
     }
 }
@@ -209,7 +209,7 @@ impl<R: Registrar> Cache<R> {
         let range = self.remove(range, |access| access.is_remote())?;
         let device = &self.core.entries.domain.device;
         device.run_deferred();
-        if range.is_empty() || !device.grants.is_open_to_peers(&range) {
+        if !device.grants.is_open_to_peers(&range) {
             return Ok(());
         }
         let message = format!(

@@ -72,25 +72,18 @@ impl Reaper {
     }
 }
 
-/// Keeps a cache on the reaper's list.
-pub(super) struct Enrolment(u64);
+/// Has the reaper sweep a cache until [`withdraw`].
+pub(super) fn enrol(entries: &Arc<Entries>) {
+    let (cache, sweeping) = (Mutex::new(Some(entries.clone())), TimedLock::default());
+    lock(&REAPER.get().caches).insert(entries.scope, Arc::new(Enrolled { cache, sweeping }));
+}
 
-impl Enrolment {
-    pub(super) fn new(entries: &Arc<Entries>) -> Self {
-        let enrolled =
-            Enrolled { cache: Mutex::new(Some(entries.clone())), sweeping: TimedLock::default() };
-        lock(&REAPER.get().caches).insert(entries.scope, Arc::new(enrolled));
-        Self(entries.scope)
-    }
-
-    /// When this returns, the reaper has let go of the cache for good. A registrar that drops a
-    /// cache may not be able to wait for that, since the reaper may be waiting for it.
-    pub(super) fn end(&self) {
-        let Some(enrolled) = lock(&REAPER.get().caches).remove(&self.0) else { return };
-        let cache = lock(&enrolled.cache).take();
-        if let Some(device) = cache.as_ref().map(|it| &it.domain.device).filter(|it| it.may_wait())
-        {
-            enrolled.sweeping.take(device.budget.patience());
-        }
+/// When this returns, the reaper has let go of the cache for good. A registrar that drops a cache
+/// may not be able to wait for that, since the reaper may be waiting for it.
+pub(super) fn withdraw(entries: &Entries) {
+    let Some(enrolled) = lock(&REAPER.get().caches).remove(&entries.scope) else { return };
+    lock(&enrolled.cache).take();
+    if entries.domain.device.may_wait() {
+        enrolled.sweeping.take(entries.domain.device.budget.patience());
     }
 }

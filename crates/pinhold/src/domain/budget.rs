@@ -241,22 +241,20 @@ impl Budget {
             0 => String::new(),
             bytes => format!(" and {} more reserved by pools", ByteSize(bytes)),
         };
-        let (subject, fix) = match self.0.follows_memlock.then(limits::memlock).flatten() {
-            Some(all) => {
-                let all = ByteSize(all);
-                let subject =
-                    format!("by its memlock limit, this process may lock {all}, of which");
-                (subject + " the default budget is", RAISE_MEMLOCK)
-            }
-            None if bytes > self.limit() => ("the budget is".into(), "Raise it, or ask for less."),
-            None => (
-                "the budget is".into(),
-                "Free something, raise the domain's budget or ask for less.",
-            ),
+        let memlock = self.0.follows_memlock.then(limits::memlock).flatten().map(ByteSize);
+        let subject = memlock.map_or("the budget".into(), |all| {
+            format!(
+                "by its memlock limit, this process may lock {all}, of which the default budget"
+            )
+        });
+        let fix = match memlock {
+            Some(_) => RAISE_MEMLOCK,
+            None if bytes > self.limit() => "Raise it, or ask for less.",
+            None => "Free something, raise the domain's budget or ask for less.",
         };
         let pinned = ByteSize(pinned);
         let message = format!(
-            "cannot {verb} {asked}: {subject} {limit} and has {pinned} pinned{set_aside}. {fix}"
+            "cannot {verb} {asked}: {subject} is {limit} and has {pinned} pinned{set_aside}. {fix}"
         );
         Error::new(ErrorKind::Exhausted, message)
     }
@@ -286,8 +284,7 @@ pub(crate) struct Account {
 
 impl Account {
     pub(crate) fn new(budget: &Budget) -> Arc<Self> {
-        let (reserve, pinned) = Default::default();
-        Arc::new(Self { budget: budget.clone(), reserve, pinned })
+        Arc::new(Self { budget: budget.clone(), reserve: 0.into(), pinned: 0.into() })
     }
 
     pub(crate) fn reserve(&self) -> usize {

@@ -149,7 +149,7 @@ impl Device {
             grants: Grants::new(&limits),
             counts: DeviceCounts::default(),
             registrar: ManuallyDrop::new(Box::new(registrar)),
-            unmarker: limits.may_use_verbs().then(Unmarker::new).flatten(),
+            unmarker: limits.may_use_verbs.then(Unmarker::new).flatten(),
             deferred: Mutex::default(),
         })
     }

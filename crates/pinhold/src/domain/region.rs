@@ -29,7 +29,7 @@ const ACCESS_SHIFT: u32 = 8;
 /// `access` as it stands among the flags of a region's [`Life`].
 #[inline]
 pub(super) const fn access_flags(access: Access) -> u64 {
-    (access.bits() as u64) << ACCESS_SHIFT
+    (access.0 as u64) << ACCESS_SHIFT
 }
 
 /// All that a hit reads, in one cache line. Its address is below 2^48, as `mmap`'s are.
@@ -58,17 +58,6 @@ pub(super) struct Body {
     pub(super) witness: Option<Witness>,
     /// Its place in its owner's CLOCK, if the owner has one.
     pub(super) place: AtomicU64,
-}
-
-impl Body {
-    pub(super) fn new(
-        device: &Arc<Device>,
-        pinned: Pinned,
-        tag: usize,
-        witness: Option<Witness>,
-    ) -> Self {
-        Self { device: device.clone(), pinned, tag, witness, place: AtomicU64::new(0) }
-    }
 }
 
 /// A small key moves here for the region's life, which saves a hit a cache miss. Its box is left
@@ -219,7 +208,7 @@ impl Region {
     }
 
     pub(crate) fn access(&self) -> Access {
-        Access::from_bits((self.life.load() >> ACCESS_SHIFT) as u8)
+        Access((self.life.load() >> ACCESS_SHIFT) as u8)
     }
 
     /// # Safety

@@ -20,12 +20,15 @@ impl Share {
     /// Makes a region of `pinned`, for all users of the domain. Its owner keeps the memory mapped.
     /// It is not in the table, and allows no other holds yet.
     pub(crate) fn new(device: &Arc<Device>, pinned: Pinned, tag: usize) -> Self {
-        Self::of(Region::begin(Body::new(device, pinned, tag, None), device.id))
+        let body = Body { device: device.clone(), pinned, tag, witness: None, place: 0.into() };
+        Self::of(Region::begin(body, device.id))
     }
 
     /// The same, for memory whose end `witness` reports. The region belongs to `scope`.
     pub(crate) fn witnessed(device: &Arc<Device>, pinned: Pinned, by: Witness, scope: u64) -> Self {
-        Self::of(Region::begin(Body::new(device, pinned, 0, Some(by)), scope))
+        let body =
+            Body { device: device.clone(), pinned, tag: 0, witness: Some(by), place: 0.into() };
+        Self::of(Region::begin(body, scope))
     }
 
     fn of(region: &'static Region) -> Self {
@@ -105,7 +108,9 @@ impl RawHold {
         let Some(hazard) = record.and_then(HazardRecord::free) else {
             return Share::try_new(region).inspect(|_| region.life.set_recent()).map(Self::from);
         };
-        hazard.protect_and_mark(&region.life).then_some(Self { region, hazard: Some(hazard) })
+        // The hold is made either way, because its drop clears the hazard pointer.
+        let held = Self { region, hazard: Some(hazard) };
+        hazard.protect_and_mark(&region.life).then_some(held)
     }
 
     /// The hot path: keeps `region` through the free `hazard`, and succeeds if the region serves

@@ -50,13 +50,11 @@ pub(crate) fn memory_cgroups() -> Vec<MemoryCgroup> {
             }
             _ => continue,
         };
-        let folders = Path::new(path.trim_start_matches('/')).ancestors();
-        for (folder, file) in
-            folders.flat_map(|folder| files.iter().map(move |file| (folder, file)))
-        {
-            let limit_file = Path::new(root).join(folder).join(file);
-            let text = fs::read_to_string(&limit_file).unwrap_or_default();
-            groups.extend(text.trim().parse().map(|limit| MemoryCgroup { limit_file, limit }));
+        for folder in Path::new(path.trim_start_matches('/')).ancestors() {
+            for limit_file in files.iter().map(|file| Path::new(root).join(folder).join(file)) {
+                let text = fs::read_to_string(&limit_file).unwrap_or_default();
+                groups.extend(text.trim().parse().map(|limit| MemoryCgroup { limit_file, limit }));
+            }
         }
     }
     groups

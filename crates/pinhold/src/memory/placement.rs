@@ -12,31 +12,29 @@ struct Topology {
     rank_of_cpu: Vec<usize>,
 }
 
-impl Default for Topology {
-    fn default() -> Self {
-        let read = |name: &str| {
-            let text = fs::read_to_string(format!("/sys/devices/system/node/{name}"));
-            parse_list(&text.unwrap_or_default())
-        };
-        let mut nodes = read("online");
-        if nodes.is_empty() {
-            nodes.push(0);
-        }
-        let (mut with_cpus, mut rank_of_cpu) = (Vec::new(), Vec::new());
-        for (rank, node) in nodes.iter().enumerate() {
-            let cpus = read(&format!("node{node}/cpulist"));
-            with_cpus.extend(cpus.first().map(|_| node));
-            for cpu in cpus {
-                rank_of_cpu.resize(rank_of_cpu.len().max(cpu as usize + 1), 0);
-                rank_of_cpu[cpu as usize] = rank;
-            }
-        }
-        Self { nodes, with_cpus, rank_of_cpu }
+fn read_topology() -> Topology {
+    let read = |name: &str| {
+        let text = fs::read_to_string(format!("/sys/devices/system/node/{name}"));
+        parse_list(&text.unwrap_or_default())
+    };
+    let mut nodes = read("online");
+    if nodes.is_empty() {
+        nodes.push(0);
     }
+    let (mut with_cpus, mut rank_of_cpu) = (Vec::new(), Vec::new());
+    for (rank, node) in nodes.iter().enumerate() {
+        let cpus = read(&format!("node{node}/cpulist"));
+        with_cpus.extend(cpus.first().map(|_| node));
+        for cpu in cpus {
+            rank_of_cpu.resize(rank_of_cpu.len().max(cpu as usize + 1), 0);
+            rank_of_cpu[cpu as usize] = rank;
+        }
+    }
+    Topology { nodes, with_cpus, rank_of_cpu }
 }
 
 /// The topology is read once, even across forks, because tables are sized by it.
-static TOPOLOGY: PerProcess<Topology> = PerProcess::new();
+static TOPOLOGY: PerProcess<Topology> = PerProcess::with(read_topology);
 
 /// Reads the kernel's list format, such as `0-3,8`.
 pub(crate) fn parse_list(text: &str) -> Vec<u32> {
@@ -91,18 +89,12 @@ pub(crate) struct HugePageInfo {
     pub(crate) transparent: bool,
 }
 
-impl Default for HugePageInfo {
-    fn default() -> Self {
-        let setting = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
-        Self {
-            size: page_size() * (page_size() / size_of::<u64>()),
-            transparent: setting.is_ok_and(|setting| !setting.contains("[never]")),
-        }
-    }
-}
-
 pub(crate) fn huge_pages() -> &'static HugePageInfo {
-    static INFO: PerProcess<HugePageInfo> = PerProcess::new();
+    static INFO: PerProcess<HugePageInfo> = PerProcess::with(|| HugePageInfo {
+        size: page_size() * (page_size() / size_of::<u64>()),
+        transparent: fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled")
+            .is_ok_and(|setting| !setting.contains("[never]")),
+    });
     INFO.get()
 }
 

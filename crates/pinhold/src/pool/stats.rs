@@ -26,15 +26,20 @@ snapshot! {
     }
 }
 
-/// A pool's statistics. They are exact while no thread gets or puts, and close otherwise.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PoolStats {
-    /// The last class is for oversize requests.
-    classes: Vec<ClassStats>,
-    slabs: usize,
-    pinned_bytes: usize,
-    huge_bytes: usize,
-    unbound_bytes: usize,
+snapshot! {
+    /// A pool's statistics. They are exact while no thread gets or puts, and close otherwise.
+    pub struct PoolStats {
+        // The last class is for oversize requests.
+        [classes: Vec<ClassStats>,]
+        /// The pool's slabs, with one for each temporary buffer.
+        slabs: usize,
+        /// What the slabs cost against the budget.
+        pinned_bytes: usize,
+        /// The bytes that are mapped for huge pages. The kernel grants transparent ones if it can.
+        huge_bytes: usize,
+        /// The bytes that should be on a NUMA node, but which the kernel refused to bind.
+        unbound_bytes: usize,
+    }
 }
 
 impl PoolStats {
@@ -71,25 +76,5 @@ impl PoolStats {
     /// the temporary buffers and the failures of all such requests.
     pub fn class_for(&self, len: usize) -> &ClassStats {
         &self.classes[self.classes().partition_point(|class| class.size < len)]
-    }
-
-    /// The pool's slabs, with one for each temporary buffer.
-    pub fn slabs(&self) -> usize {
-        self.slabs
-    }
-
-    /// What the slabs cost against the budget.
-    pub fn pinned_bytes(&self) -> usize {
-        self.pinned_bytes
-    }
-
-    /// The bytes that are mapped for huge pages. The kernel grants transparent ones if it can.
-    pub fn huge_bytes(&self) -> usize {
-        self.huge_bytes
-    }
-
-    /// The bytes that should be on a NUMA node, but which the kernel refused to bind.
-    pub fn unbound_bytes(&self) -> usize {
-        self.unbound_bytes
     }
 }

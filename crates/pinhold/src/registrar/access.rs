@@ -8,7 +8,7 @@ use std::ops::{BitOr, BitOrAssign};
 /// The local device may always read. A remote write or atomic includes the local write, because
 /// verbs requires that.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Access(u8);
+pub struct Access(pub(crate) u8);
 
 impl Access {
     /// The local device may read, and nothing more: the empty set.
@@ -33,15 +33,6 @@ impl Access {
     #[inline]
     pub const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
-    }
-
-    #[inline]
-    pub(crate) const fn bits(self) -> u8 {
-        self.0
-    }
-
-    pub(crate) const fn from_bits(bits: u8) -> Self {
-        Self(bits)
     }
 
     /// Whether these flags allow all of `wanted`, and agree with it on relaxed ordering.

@@ -12,8 +12,8 @@ pub struct Limits {
     overlap: bool,
     memlock: bool,
     /// Only pinhold's own registrars can clear these two flags.
-    may_split_mappings: bool,
-    may_use_verbs: bool,
+    pub(crate) may_split_mappings: bool,
+    pub(crate) may_use_verbs: bool,
 }
 
 impl Default for Limits {
@@ -107,14 +107,6 @@ impl Limits {
     /// The registrar does not call libibverbs.
     pub(super) fn without_verbs(self) -> Self {
         Self { may_use_verbs: false, ..self }
-    }
-
-    pub(crate) fn may_split_mappings(&self) -> bool {
-        self.may_split_mappings
-    }
-
-    pub(crate) fn may_use_verbs(&self) -> bool {
-        self.may_use_verbs
     }
 
     pub(crate) fn allows_this_thread(&self) -> bool {

@@ -1,11 +1,12 @@
 //! The library's own threads, and waking them from places that may not lock or allocate.
 
 use std::ffi::{CStr, c_void};
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 use std::{io, mem, ptr};
 
+use super::fork::PerProcess;
 use super::launch::Launch;
 use crate::sys::{futex, sanitizer};
 
@@ -31,21 +32,16 @@ pub(crate) fn as_the_program(name: &CStr, work: impl FnOnce()) {
 /// Keeps `dlclose` from unmapping the library that this code is in. The first call waits for the
 /// loader, so its caller holds nothing that a library's constructor could want.
 pub(crate) fn stay_loaded() {
-    // Acquire and Release: whoever reads `true` comes after the calls.
-    static DONE: AtomicBool = AtomicBool::new(false);
-    if DONE.load(Acquire) {
-        return;
-    }
     // SAFETY: zeroes are a `Dl_info`, and with `RTLD_NOLOAD` no code runs. In the program itself
     // `dlopen` finds nothing, and has nothing to do; that error is not the program's to see.
-    unsafe {
+    static DONE: PerProcess<()> = PerProcess::with(|| unsafe {
         let mut own: libc::Dl_info = mem::zeroed();
         if libc::dladdr(stay_loaded as *const c_void, &mut own) != 0 {
             libc::dlopen(own.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
             libc::dlerror();
         }
-    }
-    DONE.store(true, Release);
+    });
+    DONE.get_or_inherit();
 }
 
 /// Starts a thread on which none of the program's signal handlers run, and which has the settings

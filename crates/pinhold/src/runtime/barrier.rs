@@ -4,7 +4,8 @@
 //! consistent fences would, provided that [`is_asymmetric`]. Where it is not, the hot side must
 //! use [`full`].
 
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::callback::say;
 use crate::sys::sync::atomic::fence;
@@ -35,12 +36,11 @@ pub(crate) fn is_asymmetric() -> bool {
         return true;
     }
     // Relaxed: the load at the end decides.
-    if MEMBARRIER.load(Ordering::Relaxed) == UNKNOWN {
+    if MEMBARRIER.load(Relaxed) == UNKNOWN {
         let works = membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
             && membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
         let answer = if works { OFFERED } else { REFUSED };
-        let set =
-            MEMBARRIER.compare_exchange(UNKNOWN, answer, Ordering::Release, Ordering::Relaxed);
+        let set = MEMBARRIER.compare_exchange(UNKNOWN, answer, Release, Relaxed);
         if set.is_ok() && !works {
             say!(
                 Info,
@@ -49,7 +49,7 @@ pub(crate) fn is_asymmetric() -> bool {
         }
     }
     // Acquire and Release: a thread that reads `OFFERED` comes after the registration.
-    MEMBARRIER.load(Ordering::Acquire) == OFFERED
+    MEMBARRIER.load(Acquire) == OFFERED
 }
 
 /// The hot side's half.
@@ -58,27 +58,27 @@ pub(crate) fn light() {
     #[cfg(loom)]
     super::model::light();
     // SeqCst: the compiler keeps the order of a store and a load. `heavy` makes the processor keep it.
-    std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    std::sync::atomic::compiler_fence(SeqCst);
 }
 
 /// An ordinary sequentially consistent fence, which pairs with itself and with [`heavy`].
 #[inline]
 pub(crate) fn full() {
-    fence(Ordering::SeqCst);
+    fence(SeqCst);
 }
 
 /// The rare side's half.
 pub(crate) fn heavy() {
     full();
     // Relaxed: `REFUSED` is final, and publishes nothing.
-    if !is_asymmetric() && MEMBARRIER.load(Ordering::Relaxed) == REFUSED {
+    if !is_asymmetric() && MEMBARRIER.load(Relaxed) == REFUSED {
         return;
     }
     if !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
         // A seccomp filter came after hot paths began to rely on the call. All that it does is to
         // flush other processors' pending stores, which they do by themselves within microseconds.
         // Relaxed: an exchange keeps the word's release sequence, and publishes nothing new.
-        if MEMBARRIER.swap(WITHDRAWN, Ordering::Relaxed) != WITHDRAWN {
+        if MEMBARRIER.swap(WITHDRAWN, Relaxed) != WITHDRAWN {
             say!(Warn, "membarrier is now refused, which slows eviction. Allow it in the filter.");
         }
         std::thread::sleep(std::time::Duration::from_millis(10));

@@ -1,6 +1,5 @@
 //! Noticing that this process is a forked child.
 
-use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
@@ -67,11 +66,18 @@ extern "C" fn in_child() {
 
 /// A static that starts afresh in a forked child, where the parent's may be locked by a thread
 /// that no longer exists. Values are never dropped.
-pub(crate) struct PerProcess<T: 'static>(AtomicPtr<(Generation, T)>, PhantomData<&'static T>);
+pub(crate) struct PerProcess<T>(AtomicPtr<(Generation, T)>, fn() -> T);
 
-impl<T: Default + Send + Sync> PerProcess<T> {
+impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     pub(crate) const fn new() -> Self {
-        Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
+        Self::with(T::default)
+    }
+}
+
+impl<T: Send + Sync + 'static> PerProcess<T> {
+    /// A fork could leave a `Once` locked, so racing threads each call `make`, and one value wins.
+    pub(crate) const fn with(make: fn() -> T) -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()), make)
     }
 
     /// Like [`Self::get`], but a child keeps its parent's value. The value must have no lock.
@@ -89,7 +95,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
                 Some((made_in, value)) if made_in.is_current() => return value,
                 _ => {}
             }
-            let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
+            let fresh = Box::into_raw(Box::new((Generation::current(), self.1())));
             if self.0.compare_exchange(seen, fresh, Release, Relaxed).is_err() {
                 // SAFETY: it came from `Box::into_raw` above, and was never shared.
                 drop(unsafe { Box::from_raw(fresh) });

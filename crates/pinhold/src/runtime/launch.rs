@@ -2,7 +2,9 @@
 //! to start them, which may be a real-time poller with a CPU of its own.
 
 use std::sync::OnceLock;
-use std::{array, mem, ptr};
+use std::{array, mem};
+
+use crate::sys::numa;
 
 /// Room for the most CPUs that Linux can be built for.
 type Cpus = [u64; 8192 / 64];
@@ -101,23 +103,10 @@ impl Launch {
 
     /// Resets the new thread's nice value and memory policy, for which there are no attributes.
     pub(super) fn settle_in(&self) {
-        let (mut policy, no_nodes) = (libc::MPOL_DEFAULT, ptr::null_mut::<u64>());
-        // SAFETY: the calls concern only this thread, and write nothing but `policy`.
-        unsafe {
-            if nice_of(0) != self.nice {
-                libc::setpriority(libc::PRIO_PROCESS, 0, self.nice);
-            }
-            libc::syscall(
-                libc::SYS_get_mempolicy,
-                &raw mut policy,
-                no_nodes,
-                0usize,
-                0usize,
-                0usize,
-            );
-            if policy != libc::MPOL_DEFAULT {
-                libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_DEFAULT, no_nodes, 0usize);
-            }
+        if nice_of(0) != self.nice {
+            // SAFETY: the call takes only numbers.
+            unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, self.nice) };
         }
+        numa::reset_thread_policy();
     }
 }

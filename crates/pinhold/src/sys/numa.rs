@@ -16,6 +16,18 @@ pub(crate) enum Policy<'a> {
     Interleave(&'a [u32]),
 }
 
+/// Gives the calling thread the default policy, unless it has that already.
+pub(crate) fn reset_thread_policy() {
+    let (mut policy, null) = (libc::MPOL_DEFAULT, 0usize);
+    // SAFETY: the calls concern only this thread, and write nothing but `policy`.
+    unsafe {
+        libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, null, null, null, null);
+        if policy != libc::MPOL_DEFAULT {
+            libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_DEFAULT, null, null);
+        }
+    }
+}
+
 /// Sets the policy for the pages of a mapped range that are not present yet.
 pub(crate) fn place(start: NonNull<u8>, len: usize, policy: Policy<'_>) -> io::Result<()> {
     let (mode, nodes) = match &policy {

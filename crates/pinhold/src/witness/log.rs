@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::ranges::ADDRESS_LIMIT;
 use crate::memory::overlap;
 use crate::runtime::background::Doorbell;
 use crate::sys::sync::atomic::AtomicU64;
@@ -13,9 +14,6 @@ use crate::sys::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 const LEN: u64 = if cfg!(loom) { 2 } else { 4096 };
 const GRAIN_BITS: u32 = 12;
 const LAP_BITS: u32 = 27;
-
-/// No witness is kept for memory from here on. `mmap` goes there only when told to.
-pub(super) const ADDRESS_LIMIT: usize = 1 << 48;
 
 /// Rung after an event is added to any log.
 pub(crate) static ENDINGS: Doorbell = Doorbell::new();
@@ -28,9 +26,6 @@ pub(crate) struct Log {
     /// so a reader can tell a stale word by itself.
     entries: [[AtomicU64; 2]; LEN as usize],
 }
-
-/// Some events cannot be read, so any memory may have ended.
-pub(crate) struct Lost;
 
 fn lap(position: u64) -> u64 {
     (position / LEN + 1) % (1 << LAP_BITS)
@@ -70,21 +65,22 @@ impl Log {
         self.head.store(position + 1, Release);
     }
 
-    /// The event at a position below the head, in whole 4 KiB.
-    pub(crate) fn get(&self, position: u64) -> Result<Range<usize>, Lost> {
+    /// The event at a position below the head, in whole 4 KiB. `None` means that it is lost, so any
+    /// memory may have ended.
+    pub(crate) fn get(&self, position: u64) -> Option<Range<usize>> {
         let [start, end] = self.entries[(position % LEN) as usize].each_ref().map(|word| {
             let word = word.load(Relaxed);
             (word % (1 << LAP_BITS) == lap(position))
                 .then_some((word >> LAP_BITS << GRAIN_BITS) as usize)
         });
         let lapped = self.head() - position > LEN;
-        start.zip(end).filter(|_| !lapped).map(|(start, end)| start..end).ok_or(Lost)
+        (!lapped).then_some(start?..end?)
     }
 
     /// Whether it is certain that no event from `position` on touches `range`.
     pub(super) fn spares(&self, range: &Range<usize>, position: u64) -> bool {
         let apart = |event: Range<usize>| !overlap(&event, range);
-        (position..self.head()).all(|position| self.get(position).is_ok_and(apart))
+        (position..self.head()).all(|position| self.get(position).is_some_and(apart))
     }
 }
 
@@ -123,10 +119,10 @@ mod tests {
     fn a_reader_that_was_lapped_knows_it() {
         let log = Log::new();
         log.push(0x5010..0x6001);
-        assert_eq!(log.get(0).ok(), Some(0x5000..0x7000));
+        assert_eq!(log.get(0), Some(0x5000..0x7000));
         assert!(log.spares(&(0x7000..0x8000), 0) && !log.spares(&(0x6fff..0x8000), 0));
         (0..LEN).for_each(|_| log.push_alone(0x1000..0x2000));
-        assert!(log.get(0).is_err() && !log.spares(&(0x7000..0x8000), 0));
+        assert!(log.get(0).is_none() && !log.spares(&(0x7000..0x8000), 0));
         assert!(log.spares(&(0x7000..0x8000), 1));
     }
 }

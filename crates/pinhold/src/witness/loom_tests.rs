@@ -118,7 +118,7 @@ fn a_sweep_that_reads_a_report_finds_the_seal_broken() {
 
 #[test]
 fn a_log_with_one_writer_has_no_half_written_event() {
-    let read = |log: &Log| assert!(log.head() == 0 || log.get(0).ok() == Some(IN_BOTH));
+    let read = |log: &Log| assert!(log.head() == 0 || log.get(0) == Some(IN_BOTH));
     race(Log::new, [|log| log.push_alone(IN_BOTH), read], |_| ());
 }
 

@@ -13,7 +13,7 @@ mod tracker;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub(crate) use log::{ENDINGS, Log, Lost, Swept};
+pub(crate) use log::{ENDINGS, Log, Swept};
 pub(crate) use monitor::{Monitor, NoWitness, Probe};
 pub(crate) use seal::Seal;
 pub(crate) use tracker::Tracker;

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, ptr};
 
-use super::log::{ADDRESS_LIMIT, ENDINGS};
+use super::log::ENDINGS;
+use super::ranges::ADDRESS_LIMIT;
 use super::reports::Reports;
 use crate::memory::mappings::{self, Step};
 use crate::memory::remaps;

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use super::seal::{RangeEntry, SHORTEST, Seal};
 
-/// Nothing is tracked from this address on.
+/// Memory from this address on gets no witness. `mmap` goes there only when told to.
 pub(super) const ADDRESS_LIMIT: usize = 1 << 48;
 /// Longer ranges are not tracked, because their signposts would take long to write.
 pub(super) const LONGEST: usize = 1 << 40;

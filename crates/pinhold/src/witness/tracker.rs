@@ -4,13 +4,11 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use super::log::{self, ENDINGS, Log};
-use super::ranges::{ADDRESS_LIMIT, OnDemand, RangeTable};
+use super::log::{ENDINGS, Log};
+use super::ranges::{OnDemand, RangeTable};
 use super::seal::{SHORTEST, Seal};
 use crate::memory::remaps;
 use crate::{Error, ErrorKind, Result};
-
-const _: () = assert!(ADDRESS_LIMIT <= log::ADDRESS_LIMIT, "the log can name every tracked range");
 
 /// All zeroes is an empty tracker.
 #[repr(C)]
@@ -89,6 +87,11 @@ impl<A> TrackingAllocator<A> {
     }
 }
 
+#[inline(always)]
+fn allocate(len: usize, inner: impl FnOnce() -> *mut u8) -> *mut u8 {
+    if len < SHORTEST { inner() } else { allocate_tracked(len, inner) }
+}
+
 // Out of line, so that a small block costs one comparison and a jump to the inner allocator.
 
 #[inline(never)]
@@ -114,23 +117,13 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for TrackingAllocator<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller keeps the same contract.
-        let allocate = move || unsafe { self.0.alloc(layout) };
-        if layout.size() < SHORTEST {
-            allocate()
-        } else {
-            allocate_tracked(layout.size(), allocate)
-        }
+        allocate(layout.size(), move || unsafe { self.0.alloc(layout) })
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller keeps the same contract.
-        let allocate = move || unsafe { self.0.alloc_zeroed(layout) };
-        if layout.size() < SHORTEST {
-            allocate()
-        } else {
-            allocate_tracked(layout.size(), allocate)
-        }
+        allocate(layout.size(), move || unsafe { self.0.alloc_zeroed(layout) })
     }
 
     #[inline]

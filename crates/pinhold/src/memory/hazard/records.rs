@@ -30,22 +30,15 @@ pub(crate) struct HazardRecord {
 
 static LATEST: AtomicPtr<HazardRecord> = AtomicPtr::new(ptr::null_mut());
 
-struct HazardRecords(Option<ThreadTable<HazardRecord>>);
-
-impl Default for HazardRecords {
-    fn default() -> Self {
-        // Without `membarrier`, a hazard pointer would need a fence that costs what a count does.
-        Self(barrier::is_asymmetric().then(ThreadTable::new).and_then(Result::ok))
-    }
-}
-
-static RECORDS: PerProcess<HazardRecords> = PerProcess::new();
+/// Without `membarrier` there are none, since the fence would cost as much as a count.
+static RECORDS: PerProcess<Option<ThreadTable<HazardRecord>>> =
+    PerProcess::with(|| barrier::is_asymmetric().then(ThreadTable::new)?.ok());
 
 impl HazardRecord {
     /// The calling thread's record, if it can have one.
     pub(crate) fn of_this_thread() -> Option<&'static Self> {
         // Once `membarrier` is refused, each object with a hazard pointer would be slow to retire.
-        let table = RECORDS.get().0.as_ref().filter(|_| barrier::is_asymmetric())?;
+        let table = RECORDS.get().as_ref().filter(|_| barrier::is_asymmetric())?;
         let record = table.get(Current::get()).or_else(|| Self::add_to(table))?;
         // SAFETY: records are leaked, and hold only atomics.
         Some(unsafe { record.as_ref() })
@@ -54,21 +47,17 @@ impl HazardRecord {
     #[cold]
     fn add_to(table: &ThreadTable<Self>) -> Option<NonNull<Self>> {
         let thread = Current::refresh();
-        (thread.index() != 0).then(|| {
-            table.get(thread).unwrap_or_else(|| {
-                let record = &*Box::leak(Box::new(Self {
-                    cursor: AtomicUsize::new(0),
-                    used: AtomicUsize::new(1),
-                    pointers: std::array::from_fn(|_| HazardPointer::default()),
-                    earlier: AtomicPtr::default(),
-                }));
-                record
-                    .earlier
-                    .store(LATEST.swap(ptr::from_ref(record).cast_mut(), Relaxed), Relaxed);
-                table.set(thread, record.into());
-                record.into()
-            })
-        })
+        if thread.index() != 0 && table.get(thread).is_none() {
+            let record = &*Box::leak(Box::new(Self {
+                cursor: AtomicUsize::new(0),
+                used: AtomicUsize::new(1),
+                pointers: std::array::from_fn(|_| HazardPointer::default()),
+                earlier: AtomicPtr::default(),
+            }));
+            record.earlier.store(LATEST.swap(ptr::from_ref(record).cast_mut(), Relaxed), Relaxed);
+            table.set(thread, record.into());
+        }
+        table.get(thread)
     }
 
     /// A free hazard pointer. Only the record's own thread may ask.
@@ -97,7 +86,7 @@ impl HazardRecord {
 
 /// What the hazard pointers of all threads point to.
 fn targets() -> impl Iterator<Item = *const Life> {
-    let records = RECORDS.get().0.iter().flat_map(|table| table.iter());
+    let records = RECORDS.get().iter().flat_map(|table| table.iter());
     // SAFETY: records are leaked, and hold only atomics.
     let records = records.map(|record| unsafe { record.as_ref() });
     let pointers = records.flat_map(|record| &record.pointers[..record.used.load(Relaxed)]);

@@ -2,7 +2,6 @@
 //! the C library's wrappers into no-ops.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::{env, io};
 
 use crate::runtime::fork::PerProcess;
@@ -11,9 +10,9 @@ use crate::sys::{check, page_size, vma};
 /// Valgrind does not know `mlock2`, and takes `msync` for a read of whole pages. It would report
 /// both as errors of the program's.
 fn is_under_valgrind() -> bool {
-    static ANSWER: PerProcess<OnceLock<bool>> = PerProcess::new();
-    let ask = || env::var("LD_PRELOAD").is_ok_and(|it| it.contains("/vgpreload_core"));
-    *ANSWER.get().get_or_init(ask)
+    static ANSWER: PerProcess<bool> =
+        PerProcess::with(|| env::var("LD_PRELOAD").is_ok_and(|it| it.contains("/vgpreload_core")));
+    *ANSWER.get()
 }
 
 /// Locks pages and makes them present. It then adds the on-fault flag, which changes nothing for

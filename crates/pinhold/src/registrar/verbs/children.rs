@@ -13,7 +13,7 @@ use std::{fs, io};
 
 use super::fork_gate::ForkGate;
 use super::library::{self, RangeCall};
-use crate::memory::placement::huge_pages;
+use crate::memory::{overlap, placement::huge_pages};
 use crate::runtime::fork::{ForkHandlers, PerProcess};
 use crate::sys::{page_size, page_span, version, vma};
 
@@ -99,7 +99,7 @@ fn unmark(pages: &Range<usize>, size: usize) -> bool {
     if wide != *pages {
         // Marks outside the mappings of `pages` are somebody else's.
         let all = vma::within(&wide).into_iter().flatten().map(|vma| vma.range);
-        let same = all.filter(|it| it.start < pages.end && pages.start < it.end);
+        let same = all.filter(|it| overlap(it, pages));
         wide = same.fold(pages.clone(), |sum, it| sum.start.min(it.start)..sum.end.max(it.end));
     }
     let start = ptr::without_provenance_mut(wide.start);

@@ -2,21 +2,26 @@
 
 mod interface;
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{mem, ptr};
 
 use super::seal::Seal;
 use super::tracker::Tracker;
 use crate::memory::remaps;
 use crate::runtime::callback::say;
+use crate::runtime::fork::PerProcess;
 use interface::{CONNECT, Connect, REMAPS, RawSeal, Sealer};
+
+/// It never changes, since hooks that are loaded later are of no use. Threads that race for it all
+/// connect, to the same effect.
+static SEALER: PerProcess<Option<Sealer>> = PerProcess::with(connect);
 
 /// A range that the hooks track and that has all of `wanted`, and a seal on it.
 pub(super) fn seal(wanted: &Range<usize>) -> Option<(Range<usize>, Seal)> {
-    let RawSeal { word, value, start, end } = sealer()(wanted.start, wanted.end);
+    let RawSeal { word, value, start, end } = (*SEALER.get_or_inherit())?(wanted.start, wanted.end);
     // SAFETY: it is null, or an atomic that stays. Under loom there are no hooks.
     let word = unsafe { word.cast::<crate::sys::sync::atomic::AtomicU64>().as_ref() };
     if word.is_none() && value != 0 {
@@ -39,24 +44,6 @@ unsafe fn warn(reason: *const c_char) {
         let reason = unsafe { CStr::from_ptr(reason) }.to_string_lossy();
         say!(Warn, "libpinhold_hooks.so is loaded, but not used: {reason}");
     }
-}
-
-/// The answer never changes, since hooks that are loaded later are of no use. There is no `Once`,
-/// which a fork could leave locked: threads that race here all connect, to the same effect.
-fn sealer() -> Sealer {
-    static FOUND: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
-    // Acquire and Release: whoever asks for a seal comes after the listener was added.
-    // SAFETY: it is null or the `Sealer` that is stored below.
-    let found = unsafe { mem::transmute::<*mut c_void, Option<Sealer>>(FOUND.load(Acquire)) };
-    found.unwrap_or_else(|| {
-        let sealer = connect().unwrap_or(seal_nothing);
-        FOUND.store(sealer as *mut c_void, Release);
-        sealer
-    })
-}
-
-extern "C" fn seal_nothing(_: usize, _: usize) -> RawSeal {
-    RawSeal { word: ptr::null(), value: 0, start: 0, end: 0 }
 }
 
 extern "C" fn listen(start: usize, end: usize) {
