@@ -27,6 +27,10 @@ pub enum Mode {
 #[derive(clap::Args)]
 pub struct Args {
     mode: Mode,
+    /// Another folder that the command may reach, besides the repository, the target folder and
+    /// the current one
+    #[arg(long, value_name = "FOLDER")]
+    share: Vec<PathBuf>,
     /// A program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -50,7 +54,7 @@ pub fn main(args: &Args) -> Result<ExitCode> {
         or_say("refusing system calls", seccomp::refuse_like_a_container());
     }
     if is_root {
-        or_say("a way into closed folders", open_the_way(&program));
+        or_say("a way into closed folders", open_the_way(&program, &args.share));
         become_nobody().context("cannot give up root")?;
         command.env("HOME", "/tmp").env_remove("TMPDIR");
     }
@@ -76,11 +80,11 @@ fn limit_locked_memory() -> Result<()> {
         .context("the hard limit is lower (ulimit -Hl)")
 }
 
-/// Lets `nobody` reach the program and the project by their usual paths, even under `/root`.
-fn open_the_way(program: &Path) -> Result<()> {
+/// Lets `nobody` reach the program, the project and `shared` by their paths, even under `/root`.
+fn open_the_way(program: &Path, shared: &[PathBuf]) -> Result<()> {
     let here = env::current_dir()?;
     let paths = host::project_folders()?.into_iter().chain([PathBuf::from(program)]);
-    mounts::reveal(paths)?;
+    mounts::reveal(paths.chain(shared.iter().cloned()))?;
     Ok(env::set_current_dir(here)?)
 }
 
