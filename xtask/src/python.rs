@@ -9,17 +9,28 @@ use anyhow::{Context, Result};
 use crate::{cargo, conda, host};
 
 /// From PyPI, at fixed versions, so that a new release of a linter fails no old commit.
-const TOOLS: [&str; 6] = [
-    "ruff==0.17.8",
-    "mypy==2.5.0",
-    "pytest==9.2.0",
-    "numpy==2.4.6",
-    "pillow==13.0.0",
-    "lmdb==3.0.0",
-];
+const TOOLS: [&str; 6] =
+    ["ruff==0.17.8", "mypy==2.5.0", "pytest==9.2.0", "numpy==2.4.6", "pillow==13.0.0", LMDB];
+const LMDB: &str = "lmdb==3.0.0";
 
-/// From conda-forge. Its Python is rarely the system's, which puts the stable ABI to the test.
-const WITH_TORCH: [&str; 5] = ["python=3.12", "pytorch-cpu", "numpy", "pillow", "pytest"];
+// The rest are from conda-forge. Their Pythons differ, which puts the stable ABI to the test.
+
+/// The oldest and the newest torch that docs/python.md claims.
+const OLDEST_TORCH: &[&str] = &["python=3.11", "pytorch=2.0=cpu_generic*", "numpy=1.24", "pytest"];
+const NEWEST_TORCH: &[&str] = &["python=3.13", "pytorch-cpu=2.14", "numpy", "pytest"];
+
+/// The newest torch that torchvision is built for, with what people train with.
+const WITH_TORCH: &[&str] = &[
+    "python=3.12",
+    "pytorch-cpu=2.13",
+    "torchvision=*=cpu*",
+    "datasets=5.0",
+    "lightning=2.6",
+    "accelerate=1.13",
+    "pip",
+    "pillow",
+    "pytest",
+];
 
 /// Fails, and says what to install, if this machine cannot make [`Environment::tools`].
 pub fn check_machine() -> Result<()> {
@@ -42,9 +53,29 @@ impl Environment {
         })
     }
 
-    /// An environment with torch for CPUs. It needs micromamba.
+    /// An environment with torch for CPUs, and frameworks on top of it. It needs micromamba.
     pub fn with_torch() -> Result<Self> {
-        Self::cached("torch", WITH_TORCH, |prefix| conda::create(prefix, &WITH_TORCH))
+        Self::cached("torch", (WITH_TORCH, LMDB), |prefix| {
+            conda::create(prefix, WITH_TORCH)?;
+            host::output(Self(prefix.into()).pip_install().arg(LMDB)).map(drop)
+        })
+    }
+
+    pub fn with_oldest_torch() -> Result<Self> {
+        Self::from_conda("oldest-torch", OLDEST_TORCH)
+    }
+
+    pub fn with_newest_torch() -> Result<Self> {
+        Self::from_conda("newest-torch", NEWEST_TORCH)
+    }
+
+    fn from_conda(name: &str, packages: &[&str]) -> Result<Self> {
+        Self::cached(name, packages, |prefix| conda::create(prefix, packages))
+    }
+
+    /// The folder that holds all of it.
+    pub fn prefix(&self) -> &Path {
+        &self.0
     }
 
     fn cached(

@@ -36,7 +36,7 @@ pub struct Store {
 }
 
 impl Store {
-    fn arena(&self) -> PyResult<Arena> {
+    pub fn arena(&self) -> PyResult<Arena> {
         let arena = lock(&self.arena).clone();
         arena.ok_or_else(|| PyValueError::new_err("cannot use the arena: it is closed."))
     }

@@ -14,6 +14,9 @@ mod options;
 
 mod arena;
 
+mod gather;
+mod lease;
+
 use pyo3::prelude::*;
 
 // The GIL is what keeps a fork from finding one of this crate's mutexes locked.
@@ -27,6 +30,8 @@ mod _native {
     use crate::{
         arena::{Keys, Store},
         block::Block,
+        gather::Rows,
+        lease::{Lease, Lessor},
         memory::View,
     };
 

@@ -187,6 +187,12 @@ pub fn decode<'py>(view: &Bound<'py, View>, copy: Option<bool>) -> PyResult<Boun
     }
 }
 
+/// A part of a pickled value, of which the first is the pickle. `None` for any other value.
+pub fn pickled_part(value: &[u8], index: usize) -> Option<&[u8]> {
+    let frame = Frame::read(value).ok()?.filter(|frame| frame.kind == PICKLE)?;
+    value.get(frame.places().nth(index)?)
+}
+
 /// A value of bytes as a memoryview.
 pub fn memory<'py>(view: &Bound<'py, View>) -> PyResult<Bound<'py, PyAny>> {
     let whole = PyMemoryView::from(view)?;

@@ -23,10 +23,10 @@ def is_ordinary(tensor: Any) -> bool:
 def take_apart(tensor: Any) -> tuple[memoryview, str, Shape, Shape]:
     """A tensor's bytes, dtype, shape and strides. A slice leaves the rest of its storage out."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    if _span(tensor) > 2 * tensor.numel():
+    if span(tensor) > 2 * tensor.numel():
         tensor = tensor.clone()
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return _bytes(tensor).data.toreadonly(), dtype, tuple(tensor.shape), tensor.stride()
+    return bytes_of(tensor).data.toreadonly(), dtype, tuple(tensor.shape), tensor.stride()
 
 
 def copy_of(data: memoryview, dtype: str, shape: Shape, strides: Shape) -> Any:
@@ -34,7 +34,7 @@ def copy_of(data: memoryview, dtype: str, shape: Shape, strides: Shape) -> Any:
 
     tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
     # Not torch's copy, whose threads hang in a forked child if the parent has used them.
-    np.copyto(_bytes(tensor), np.frombuffer(data, np.uint8))
+    np.copyto(bytes_of(tensor), np.frombuffer(data, np.uint8))
     return tensor
 
 
@@ -46,13 +46,13 @@ def over(data: memoryview, dtype: str, shape: Shape, strides: Shape) -> Any:
     return torch.frombuffer(data, dtype=getattr(torch, dtype)).as_strided(shape, strides)
 
 
-def _span(tensor: Any) -> int:
+def span(tensor: Any) -> int:
     """How many items lie from a tensor's first to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((extent - 1) * stride for extent, stride in steps) if tensor.numel() else 0
 
 
-def _bytes(tensor: Any) -> NDArray[np.uint8]:
+def bytes_of(tensor: Any) -> NDArray[np.uint8]:
     """A tensor's memory. `Tensor.numpy` would do, but makes the storage unresizable for good."""
     return np.asarray(_Memory(tensor)) if tensor.numel() else np.empty(0, np.uint8)
 
@@ -63,6 +63,6 @@ class _Memory:
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
-            "shape": (_span(tensor) * tensor.element_size(),),
+            "shape": (span(tensor) * tensor.element_size(),),
             "data": (tensor.data_ptr(), False),
         }

@@ -6,12 +6,18 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::manual;
+use super::{manual, xtask};
 use crate::python::{self, Environment};
 use crate::test::Run;
 use crate::{conda, host, install};
 
-const TORCH_TESTS: &str = "crates/pinhold-py/tests/test_torch.py";
+const PYTEST: [&str; 3] = ["-m", "pytest", "--quiet"];
+/// These run with the frameworks.
+const TORCH_TESTS: [&str; 2] =
+    ["crates/pinhold-py/tests/test_torch.py", "crates/pinhold-py/tests/test_loader_jobs.py"];
+/// These run with the oldest torch, and with the newest.
+const LOADER_TESTS: [&str; 2] =
+    ["crates/pinhold-py/tests/test_loader.py", "crates/pinhold-py/tests/test_loader_memory.py"];
 
 pub fn all(run: &mut Run) -> Result<()> {
     if let Err(lack) = python::check_machine() {
@@ -33,14 +39,29 @@ pub fn all(run: &mut Run) -> Result<()> {
     if !install::LICENCES.iter().all(|licence| licences.join(licence).exists()) {
         run.fail("the package lacks a licence, or its version is not the library's");
     }
-    let pytest = tools.python(["-m", "pytest", "--quiet", "--ignore", TORCH_TESTS]);
-    test(run, "pytest", pytest, &site);
-    if !run.can(conda::check_machine("torch").context(TORCH_TESTS)) {
+    let ignored = TORCH_TESTS.into_iter().chain(LOADER_TESTS).flat_map(|file| ["--ignore", file]);
+    test(run, "pytest", tools.python(PYTEST.into_iter().chain(ignored)), &site);
+    if !run.can(conda::check_machine("torch").context("the tests with torch")) {
         return Ok(());
     }
     let torch = Environment::with_torch()?;
-    test(run, "pytest with torch", torch.python(["-m", "pytest", "--quiet", TORCH_TESTS]), &site);
-    examples(run, &torch, &site)
+    test(run, "pytest with torch", torch.python(PYTEST.into_iter().chain(TORCH_TESTS)), &site);
+    examples(run, &torch, &site)?;
+    loader(run, &site)
+}
+
+fn loader(run: &mut Run, site: &Path) -> Result<()> {
+    let (oldest, newest) = (Environment::with_oldest_torch()?, Environment::with_newest_torch()?);
+    for (age, torch) in [("oldest", &oldest), ("newest", &newest)] {
+        let pytest = torch.python(PYTEST.into_iter().chain(LOADER_TESTS));
+        test(run, &format!("the loader with the {age} torch"), pytest, site);
+    }
+    let python = newest.python(["crates/pinhold-py/tests/small_shm.py"]);
+    let mut confined = xtask(["confined", "container", "--share"]);
+    confined.arg(newest.prefix()).arg(python.get_program()).args(python.get_args());
+    confined.current_dir(host::root());
+    test(run, "the loader in a container", confined, site);
+    Ok(())
 }
 
 /// The Python blocks of each page of the manual, as one script.

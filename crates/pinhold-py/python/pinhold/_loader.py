@@ -1,0 +1,85 @@
+"""torch's DataLoader, with a faster way to make each batch and to bring it out of a worker."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch.utils.data
+from torch.utils.data import default_collate, get_worker_info
+
+from ._arena import ABSENT
+from ._channel import Channel
+from ._collate import Collate, send
+from ._gather import Gatherer, can_gather
+
+Sample = TypeVar("Sample", covariant=True)
+
+
+class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
+    """`torch.utils.data.DataLoader`, with the same arguments and, for one seed, the same batches.
+
+    Workers make their batches in shared memory that is used again, and that does not count against
+    `/dev/shm`. A batch of a `CachedDataset` is copied straight from its arena.
+    """
+
+    __module__ = "pinhold"
+
+    def _get_iterator(self) -> Any:
+        # torch's iterator is made for a changed copy. Frameworks read a loader's attributes to make
+        # another like it, so those stay what the caller gave.
+        changed: Any = copy.copy(self)
+        vars(changed).update(_changes(self))
+        return super(DataLoader, changed)._get_iterator()
+
+
+def _changes(loader: DataLoader[Any]) -> dict[str, Any]:
+    collate_fn: Any = loader.collate_fn
+    channel = None
+    if type(collate_fn) is Collate:
+        collate_fn, channel = collate_fn.collate_fn, collate_fn._channel
+    if not loader.num_workers:
+        channel = None
+    elif channel is None:
+        # A worker has its prefetched batches and the caller's. A lone one also has the one before.
+        channel = Channel(None, loader.prefetch_factor + (2 if loader.num_workers == 1 else 1))
+    is_usual = collate_fn is default_collate and loader.batch_sampler is not None
+    if is_usual and can_gather(loader.dataset):
+        return {
+            "dataset": _Indexes(),
+            "collate_fn": partial(_gather, channel, Gatherer(), loader.dataset),
+            "worker_init_fn": partial(_start_worker, loader.dataset, loader.worker_init_fn),
+        }
+    return {"collate_fn": partial(_collate, channel, collate_fn)} if channel else {}
+
+
+def _collate(channel: Channel, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
+    return send(channel.sender(), partial(collate_fn, samples))
+
+
+class _Indexes:
+    """Stands in for a cached dataset, so that `_gather` gets a batch's indexes."""
+
+    def __getitems__(self, indexes: Any) -> Any:
+        return indexes
+
+
+def _start_worker(dataset: Any, worker_init_fn: Callable[[int], Any] | None, worker: int) -> None:
+    # The caller's code must find its own dataset in the worker's information, which is frozen.
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
+
+
+def _gather(channel: Channel | None, gatherer: Gatherer, dataset: Any, indexes: Any) -> Any:
+    if channel is None:
+        batch = gatherer.batch(dataset, indexes, None)
+        return default_collate(_load(dataset, indexes)) if batch is ABSENT else batch
+    sender = channel.sender()
+    parcel = send(sender, partial(gatherer.batch, dataset, indexes, sender.storage))
+    return parcel or _collate(channel, default_collate, _load(dataset, indexes))
+
+
+def _load(dataset: Any, indexes: Any) -> Any:
+    load_many = getattr(dataset, "__getitems__", None)
+    return load_many(indexes) if load_many else [dataset[index] for index in indexes]
