@@ -107,6 +107,7 @@ void arenas(const Arena &arena, const char *name, int fd, const pinhold_handle &
     GIVES(std::vector<View>, arena.get_many({key, "key"}));
     GIVES(std::vector<View>, arena.get_many(std::vector<const char *>()));
     GIVES(pinhold_arena_stats, arena.stats());
+    GIVES(pinhold_arena_counters, arena.counters());
 }
 
 void attachments(const Arena &arena, const Domain &domain, const Attachment &attachment,

@@ -504,9 +504,21 @@ typedef struct pinhold_arena_stats {
     uint64_t evictions;
 } pinhold_arena_stats;
 
-/* This call reads the record of every block. */
+/* This call reads the record of every block, and lets writers through meanwhile. */
 PINHOLD_API pinhold_status pinhold_arena_get_stats(const pinhold_arena *arena,
     pinhold_arena_stats *stats);
+
+typedef struct pinhold_arena_counters {
+    size_t struct_size;
+    uint64_t keys;
+    uint64_t hits;
+    uint64_t misses;
+    uint64_t evictions;
+} pinhold_arena_counters;
+
+/* This call takes no lock, and its time does not depend on the keys or the arena's size. */
+PINHOLD_API pinhold_status pinhold_arena_get_counters(const pinhold_arena *arena,
+    pinhold_arena_counters *stats);
 
 #ifdef __cplusplus
 }

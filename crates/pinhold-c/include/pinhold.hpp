@@ -283,6 +283,9 @@ public:
     pinhold_arena_stats stats() const {
         return detail::stats<pinhold_arena_stats>(pinhold_arena_get_stats, raw());
     }
+    pinhold_arena_counters counters() const {
+        return detail::stats<pinhold_arena_counters>(pinhold_arena_get_counters, raw());
+    }
 };
 
 class Attachment : public detail::Object<pinhold_attachment, pinhold_attachment_destroy> {

@@ -318,3 +318,18 @@ unsafe extern "C" fn pinhold_arena_get_stats(arena: Option<&Arena>, stats: *mut 
         unsafe { write_stats(stats, &fields) }
     })
 }
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_arena_get_counters(
+    arena: Option<&Arena>,
+    stats: *mut usize,
+) -> Status {
+    guard(|| {
+        let now = required(arena, "arena")?.counters();
+        Handoff::AllKeys.acquire();
+        // SAFETY: the caller keeps the header's rules.
+        unsafe {
+            write_stats(stats, &[now.keys() as u64, now.hits(), now.misses(), now.evictions()])
+        }
+    })
+}

@@ -135,6 +135,9 @@ static void keys_have_values(void) {
     OK(pinhold_arena_each_key(arena, stop, &calls));
     pinhold_arena_stats stats = stats_of(arena);
     CHECK(sum == 9 && calls == 1 && stats.keys == 2 && stats.hits == 2 && stats.misses == 1);
+    pinhold_arena_counters counters = {.struct_size = sizeof counters};
+    OK(pinhold_arena_get_counters(arena, &counters));
+    CHECK(counters.keys == 2 && counters.hits == 2 && counters.misses == 1 && !counters.evictions);
     OK(pinhold_arena_remove_key(arena, "sam", 3));
     CHECK(pinhold_arena_remove_key(arena, "sam", 3) == PINHOLD_NOT_FOUND);
     OK(pinhold_arena_clear(arena));

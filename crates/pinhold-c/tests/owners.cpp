@@ -81,7 +81,7 @@ static void blocks_and_values_pass_through_an_arena() {
     CHECK(!arena.get("key"));
     arena.put("key", block->data, block->len);
     CHECK(!strcmp(static_cast<const char *>(arena.get("key")->data), "batch"));
-    CHECK(arena.stats().keys == 1);
+    CHECK(arena.stats().keys == 1 && arena.counters().keys == 1);
     auto views = arena.get_many({"none", "key", ""});
     CHECK(views.size() == 3 && !views[0] && views[1]->len == 6 && !views[2]);
     Block value = arena.alloc(1);

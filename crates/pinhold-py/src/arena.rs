@@ -213,6 +213,11 @@ impl Store {
         options::figures(py, &self.detached(py, Arena::stats)?)
     }
 
+    /// The counts of keys, hits, misses and evictions, with no lock and no walk of the arena.
+    fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        options::counts(py, &self.arena()?.counters())
+    }
+
     fn _add(&self, key: &Object<'_>, value: &Object<'_>) -> PyResult<bool> {
         self.store(key, &Draft::new(value)?, false)
     }

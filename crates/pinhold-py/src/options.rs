@@ -3,7 +3,7 @@
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
-use pinhold::arena::{ArenaBuilder, ArenaStats, WhenFull};
+use pinhold::arena::{ArenaBuilder, ArenaCounters, ArenaStats, WhenFull};
 use pinhold::{Arena, ByteSize};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -86,12 +86,17 @@ fn seconds(value: &Bound<'_, PyAny>) -> PyResult<Duration> {
     })
 }
 
+pub fn counts<'py>(py: Python<'py>, counters: &ArenaCounters) -> PyResult<Bound<'py, PyDict>> {
+    let counts = PyDict::new(py);
+    counts.set_item("keys", counters.keys())?;
+    counts.set_item("hits", counters.hits())?;
+    counts.set_item("misses", counters.misses())?;
+    counts.set_item("evictions", counters.evictions())?;
+    Ok(counts)
+}
+
 pub fn figures<'py>(py: Python<'py>, stats: &ArenaStats) -> PyResult<Bound<'py, PyDict>> {
-    let figures = PyDict::new(py);
-    figures.set_item("keys", stats.keys())?;
-    figures.set_item("hits", stats.hits())?;
-    figures.set_item("misses", stats.misses())?;
-    figures.set_item("evictions", stats.evictions())?;
+    let figures = counts(py, stats.counters())?;
     figures.set_item("free_bytes", stats.free_bytes())?;
     figures.set_item("keyed_bytes", stats.keyed_bytes())?;
     figures.set_item("exported_bytes", stats.exported_bytes())?;

@@ -11,6 +11,7 @@ Arena.alloc(self, /, size)
 Arena.claim(self, /, handle)
 Arena.clear(self, /)
 Arena.close(self, /)
+Arena.counters(self, /)
 Arena.folder
 Arena.get(self, key, /, default=None, *, copy=None)
 Arena.get_many(self, keys, /, default=None, *, copy=None)

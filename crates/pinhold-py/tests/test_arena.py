@@ -106,6 +106,9 @@ def test_a_full_arena_refuses_or_evicts():
     for key in range(30):
         evicting[key] = bytes(100_000)
     assert 29 in evicting and evicting.stats()["evictions"] == 30 - len(evicting) > 0
+    assert [evicting.get(key) is None for key in (29, 0, 1)] == [False, True, True]
+    keys = len(evicting)
+    assert evicting.counters() == {"keys": keys, "hits": 1, "misses": 2, "evictions": 30 - keys}
 
 
 def test_a_temporary_arena_goes_with_its_process(folder):

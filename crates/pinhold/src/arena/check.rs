@@ -1,16 +1,17 @@
 //! Checking every invariant of an arena, while its clients go on.
 
-use super::heap::{Keyed, check_sub_pool};
-use super::keys::check_keys;
+use super::heap::{Survey, check_lists};
+use super::keys::Ledger;
 use super::opened::Arena;
-use super::shared::{Patience, check_clients};
+use super::shared::{Client, Pace, Patience, check_clients};
 use crate::{Error, ErrorKind, Result};
 
 impl Arena {
     /// Checks every invariant, and fails with [`ErrorKind::Corrupt`] at the first that is broken.
     ///
-    /// What a killed client left half done is finished first, as any client would. Writers of keys
-    /// wait while it runs, and so do allocations in the sub-pool that it has reached.
+    /// What a killed client left half done is finished first, as any client would. The check holds
+    /// locks for about a millisecond at a time. If others write in between, it passes over what they
+    /// changed behind it, and does not verify the count of keys.
     pub fn check(&self) -> Result<()> {
         let client = self.member().client()?;
         let within = |part: String| {
@@ -20,13 +21,28 @@ impl Arena {
             }
         };
         check_clients(client).map_err(within("the table of clients".into()))?;
-        let writer = client.lock_keys(Patience::Full).map_err(within("the keys".into()))?;
-        let mut keyed = Keyed::new();
+        // A repair that fails is a fault of the keys, and not of the first sub-pool.
+        client.lock_keys(Patience::Full).map(drop).map_err(within("the keys".into()))?;
+        let (mut pace, mut ledger) = (Pace::default(), Ledger::default());
         for index in 0..client.geometry.sub_pools {
-            let heap = client.heap(index, Patience::Full);
-            let checked = heap.and_then(|heap| check_sub_pool(client, &heap, &mut keyed));
+            let checked = check_sub_pool(client, index, &mut pace, &mut ledger);
             checked.map_err(within(format!("sub-pool {index}")))?;
         }
-        check_keys(client, &writer, keyed).map_err(within("the keys".into()))
+        ledger.check_keys(client, &mut pace).map_err(within("the keys".into()))
     }
+}
+
+fn check_sub_pool(
+    client: Client<'_>,
+    index: usize,
+    pace: &mut Pace,
+    ledger: &mut Ledger,
+) -> Result<()> {
+    let mut survey = Survey::default();
+    let lock = || Ok((client.lock_keys(Patience::Full)?, client.heap(index, Patience::Full)?));
+    pace.run(lock, |(writer, heap)| {
+        survey.step(heap, |spot, state| ledger.note(writer, spot.offset, state))
+    })?;
+    let rings = survey.rings();
+    check_lists(&client.heap(index, Patience::Full)?, &rings)
 }

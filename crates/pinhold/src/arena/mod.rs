@@ -47,7 +47,9 @@ mod transfer;
 mod attach;
 mod builder;
 mod check;
+mod counters;
 mod map;
+
 mod stats;
 
 mod batch;
@@ -56,10 +58,13 @@ mod batch;
 mod crash_tests;
 #[cfg(all(test, loom))]
 mod loom_tests;
+#[cfg(all(test, not(loom)))]
+mod pause_tests;
 
 pub use attach::{Attachment, DeviceBytes};
 pub use block::Block;
 pub use builder::ArenaBuilder;
+pub use counters::ArenaCounters;
 pub use handle::Handle;
 pub use map::Keys;
 // With a glob, `api/rust.txt` names `Arena` by this module and not by the crate's root.

@@ -2,9 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::format::{ClientId, Geometry, Kind, Lookups, PAGE, flag};
+use super::counters::ArenaCounters;
+use super::format::{BlockState, ClientId, Geometry, Kind, PAGE, flag};
+use super::heap::{Spot, Step, Walk};
 use super::opened::Arena;
-use super::shared::{Patience, hazard_seat};
+use super::shared::{Client, Pace, Patience, hazard_seat};
 use crate::Result;
 use crate::snapshot::snapshot;
 
@@ -17,10 +19,7 @@ pub struct ArenaStats {
     exported_bytes: usize,
     frozen_bytes: usize,
     keyed_bytes: usize,
-    keys: usize,
-    hits: u64,
-    misses: u64,
-    evictions: u64,
+    counters: ArenaCounters,
     sub_pools: Vec<SubPoolStats>,
     clients: Vec<ClientStats>,
 }
@@ -97,24 +96,29 @@ impl ArenaStats {
         self.keyed_bytes
     }
 
+    /// The running counts, as they were when the call began.
+    pub fn counters(&self) -> &ArenaCounters {
+        &self.counters
+    }
+
     /// How many keys have a value.
     pub fn keys(&self) -> usize {
-        self.keys
+        self.counters.keys()
     }
 
     /// How many times `get` has found a value, in all processes.
     pub fn hits(&self) -> u64 {
-        self.hits
+        self.counters.hits()
     }
 
     /// How many times `get` has found none.
     pub fn misses(&self) -> u64 {
-        self.misses
+        self.counters.misses()
     }
 
     /// How many values were evicted.
     pub fn evictions(&self) -> u64 {
-        self.evictions
+        self.counters.evictions()
     }
 
     /// How many clients it takes at once.
@@ -149,40 +153,48 @@ impl ArenaStats {
 }
 
 impl Arena {
-    /// Counts what the arena holds. It reads every block's record, one sub-pool at a time.
+    /// Counts what the arena holds. It reads every block's record, and so takes time in proportion
+    /// to the blocks; [`Arena::counters`] does not.
+    ///
+    /// It holds a lock for about a millisecond at a time. The figures are exact if nobody writes
+    /// meanwhile. Otherwise each part of the arena is counted as it was at some moment of the call.
     pub fn stats(&self) -> Result<ArenaStats> {
         let client = self.member().client()?;
-        let (geometry, header) = (self.geometry(), client.header());
+        let writer = client.lock_keys(Patience::Full)?;
         // Removed values would otherwise count until a batch of them is due.
-        client.lock_keys(Patience::Full)?.collect_garbage()?;
-        let lookups = client.used_lanes().iter().map(|lane| &lane.lookups).chain([&header.lookups]);
-        let total =
-            |count: fn(&Lookups) -> u64| lookups.clone().map(count).fold(0, u64::wrapping_add);
-        let mut stats = ArenaStats {
-            keys: self.key_count()?,
-            hits: total(|lookups| lookups.hits.get()),
-            misses: total(|lookups| lookups.misses.get()),
-            evictions: header.writer.evictions.get(),
-            geometry: *geometry,
-            largest_free_run: 0,
-            garbage_bytes: 0,
-            exported_bytes: 0,
-            frozen_bytes: 0,
-            keyed_bytes: 0,
-            sub_pools: Vec::new(),
-            clients: Vec::new(),
-        };
+        writer.collect_garbage()?;
+        let counters = self.counters();
+        drop(writer);
+        let (mut count, mut pace) = (Count::begin(client, counters), Pace::default());
+        (0..client.geometry.sub_pools).try_for_each(|index| count.sub_pool(index, &mut pace))?;
+        Ok(count.stats)
+    }
+}
 
-        let mut by_seat = HashMap::new();
+/// The statistics while they are being made.
+struct Count<'a> {
+    client: Client<'a>,
+    stats: ArenaStats,
+    /// For each seat that is taken, its client and that client's place in `stats`.
+    by_seat: HashMap<usize, (ClientId, usize)>,
+    /// The offsets of the blocks on shelves.
+    idle: HashSet<usize>,
+    /// The free bytes that end where the walk is.
+    run: usize,
+}
+
+impl<'a> Count<'a> {
+    /// Lists the clients, with their views.
+    fn begin(client: Client<'a>, counters: ArenaCounters) -> Self {
+        let (mut by_seat, mut clients) = (HashMap::new(), Vec::new());
         for (index, seat) in client.used_seats().iter().enumerate() {
             let id = ClientId(seat.client.get());
             if id.0 != 0 {
-                by_seat.insert(index, (id, stats.clients.len()));
-                let (is_alive, is_self) = (client.is_alive(id), id == client.id);
-                stats.clients.push(ClientStats {
+                by_seat.insert(index, (id, clients.len()));
+                clients.push(ClientStats {
                     pid: seat.pid.get() as u32,
-                    is_alive,
-                    is_self,
+                    is_alive: client.is_alive(id),
+                    is_self: id == client.id,
                     blocks: 0,
                     owned_bytes: 0,
                     idle_bytes: 0,
@@ -191,48 +203,74 @@ impl Arena {
             }
         }
         for (_, place) in client.hazards().filter_map(|(_, word)| by_seat.get(&hazard_seat(word))) {
-            stats.clients[*place].views += 1;
+            clients[*place].views += 1;
         }
         let shelves = client.used_lanes().iter().flat_map(|lane| lane.shelves.as_flattened());
-        let idle: HashSet<_> = shelves.map(|place| place.get() as usize).collect();
+        let idle = shelves.map(|place| place.get() as usize).filter(|&it| it != 0).collect();
+        let stats = ArenaStats {
+            geometry: client.geometry,
+            largest_free_run: 0,
+            garbage_bytes: 0,
+            exported_bytes: 0,
+            frozen_bytes: 0,
+            keyed_bytes: 0,
+            counters,
+            sub_pools: Vec::new(),
+            clients,
+        };
+        Self { client, stats, by_seat, idle, run: 0 }
+    }
 
-        let mut run = 0;
-        for index in 0..geometry.sub_pools {
-            let (heap, bytes) = (client.heap(index, Patience::Full)?, geometry.span(index));
-            let (node, offset, size) =
-                (heap.head.node.get().try_into().ok(), bytes.start, bytes.len());
-            let mut sub_pool =
-                SubPoolStats { node, offset, size, free_bytes: 0, largest_free_run: 0 };
-            for extent in heap.extents() {
-                let extent = extent?;
-                let is_free = extent.state.kind() == Kind::Free;
-                let free = if is_free { extent.pages as usize * PAGE } else { 0 };
-                run = if free == 0 { 0 } else { run + free };
-                stats.largest_free_run = stats.largest_free_run.max(run);
-                sub_pool.largest_free_run = sub_pool.largest_free_run.max(free);
-                sub_pool.free_bytes += free;
-                for (spot, state) in heap.blocks_in(extent)? {
-                    let owner = by_seat.get(&ClientId(state.detail()).seat());
-                    let count = match (state.kind(), owner) {
-                        (Kind::Exported, _) => &mut stats.exported_bytes,
-                        (Kind::Frozen, _) => &mut stats.frozen_bytes,
-                        (Kind::Keyed | Kind::Index, _) => &mut stats.keyed_bytes,
-                        (_, Some(&(id, place))) if id.owns() == state => {
-                            let owner = &mut stats.clients[place];
-                            if idle.contains(&spot.offset) {
-                                &mut owner.idle_bytes
-                            } else {
-                                owner.blocks += 1;
-                                &mut owner.owned_bytes
-                            }
-                        }
-                        _ => &mut stats.garbage_bytes,
-                    };
-                    *count = count.saturating_add(spot.capacity);
+    fn sub_pool(&mut self, index: usize, pace: &mut Pace) -> Result<()> {
+        let (client, mut walk) = (self.client, Walk::default());
+        let bytes = client.geometry.span(index);
+        let mut sub_pool = SubPoolStats {
+            node: client.sub_pools()[index].node.get().try_into().ok(),
+            offset: bytes.start,
+            size: bytes.len(),
+            free_bytes: 0,
+            largest_free_run: 0,
+        };
+        let lock = || client.heap(index, Patience::Full);
+        pace.run(lock, |heap| {
+            let Some(step) = walk.next(heap)? else { return Ok(None) };
+            let free_pages = match step {
+                Step::Extent(extent) => {
+                    heap.blocks_in(extent)?.for_each(|(spot, state)| self.block(spot, state));
+                    if extent.state.kind() == Kind::Free { extent.pages } else { 0 }
                 }
-            }
-            stats.sub_pools.push(sub_pool);
-        }
-        Ok(stats)
+                Step::Passed { free } => free,
+            };
+            let free = free_pages as usize * PAGE;
+            self.run = if free == 0 { 0 } else { self.run + free };
+            self.stats.largest_free_run = self.stats.largest_free_run.max(self.run);
+            sub_pool.largest_free_run = sub_pool.largest_free_run.max(free);
+            sub_pool.free_bytes += free;
+            Ok(Some(step.records()))
+        })?;
+        self.stats.sub_pools.push(sub_pool);
+        Ok(())
+    }
+
+    fn block(&mut self, spot: Spot<'_>, state: BlockState) {
+        let (stats, id) = (&mut self.stats, ClientId(state.detail()));
+        let count = match state.kind() {
+            Kind::Exported => &mut stats.exported_bytes,
+            Kind::Frozen => &mut stats.frozen_bytes,
+            Kind::Keyed | Kind::Index => &mut stats.keyed_bytes,
+            _ => match self.by_seat.get(&id.seat()).filter(|(seated, _)| seated.owns() == state) {
+                Some(&(_, place)) if self.idle.contains(&spot.offset) => {
+                    &mut stats.clients[place].idle_bytes
+                }
+                Some(&(_, place)) => {
+                    stats.clients[place].blocks += 1;
+                    &mut stats.clients[place].owned_bytes
+                }
+                // The owner has joined since the clients were listed, so its block is no garbage.
+                None if self.client.is_seated(id) => return,
+                None => &mut stats.garbage_bytes,
+            },
+        };
+        *count = count.saturating_add(spot.capacity);
     }
 }

@@ -4,8 +4,12 @@
 mod c_values;
 #[allow(dead_code)]
 mod process;
+#[cfg(not(loom))]
+mod random;
 mod skip;
 
 pub(crate) use c_values::assert_c_values;
 pub(crate) use process::*;
+#[cfg(not(loom))]
+pub(crate) use random::Random;
 pub(crate) use skip::skip;

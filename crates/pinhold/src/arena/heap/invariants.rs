@@ -4,72 +4,124 @@
 //! unit tests, whose arenas are sound, assert them, each time a sub-pool is unlocked.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use super::extent::bin_of;
 use super::locked::{Extent, Heap};
+use super::spot::Spot;
+use super::walk::{PAGES_PER_STEP, Step, Walk};
 use crate::Result;
 use crate::arena::format::{BlockState, Class, ClientId, Half, Kind, PAGE};
 use crate::arena::shared::{Client, comes_true, ensure, is_issued};
 
-/// The capacity and the state of each block that belongs to the keys, by offset.
-pub(crate) type Keyed = HashMap<usize, (usize, BlockState)>;
+/// The check of one sub-pool, in steps between which its lock may be released. Each step judges
+/// only what it reads itself, so what other clients do between the steps is never taken for damage.
+#[derive(Default)]
+pub(crate) struct Survey {
+    walk: Walk,
+    /// The pages inside the last extent that are still to be checked.
+    inside: Range<u32>,
+    /// Each extent that has a predecessor on its list, with that predecessor.
+    links: Vec<(u32, u32)>,
+    /// The next lane whose shelves are checked.
+    lane: usize,
+}
 
-pub(crate) fn check_sub_pool(client: Client<'_>, heap: &Heap<'_>, keyed: &mut Keyed) -> Result<()> {
-    let pages = client.pages();
-    // The bin of each free extent, and the class of each slab that has room.
-    let (mut free, mut open_slabs) = (HashMap::new(), HashMap::new());
-    let mut was_free = false;
-    let mut at = heap.span.start;
-    for extent in heap.extents() {
-        ensure!(extent.is_ok(), "the extent at page {at} has a false length");
-        let extent @ Extent { first, state, .. } = extent?;
-        at = extent.end();
-        let own = &pages[first as usize..at as usize];
-        let is_blank = own[1..].iter().all(|page| page.record.state() == BlockState::BLANK);
-        ensure!(is_blank, "a page inside the extent at page {first} has a state");
-        match state.kind() {
-            Kind::Free if state == BlockState::FREE => {
-                ensure!(!was_free, "the free extent at page {first} follows another");
-                ensure!(own[own.len() - 1].head.get() == first, "page {} has a false head", at - 1);
-                free.insert(first, bin_of(extent.pages));
-            }
-            Kind::Slab => {
-                let slab =
-                    client.slab(first).filter(|_| own.iter().all(|page| page.head.get() == first));
-                let is_right = slab.is_some_and(|slab| {
-                    let bits = slab.page.record.len.get();
-                    open_slabs.extend((bits != 0).then_some((first, slab.class.index())));
-                    bits == slab.blank_slots() && bits != slab.all_slots()
-                });
-                ensure!(is_right, "the slab at page {first} does not match its slots");
-            }
-            Kind::Tail => ensure!(first == heap.span.start, "page {first} is a tail out of place"),
-            _ => ensure!(state.is_block(), "page {first} has the unknown state {:#x}", state.0),
+impl Survey {
+    /// Checks a little more, and says about how many records it read, or `None` at the end. It
+    /// passes each block that belongs to the keys to `keyed`.
+    pub(crate) fn step(
+        &mut self,
+        heap: &Heap<'_>,
+        keyed: impl FnMut(Spot<'_>, BlockState),
+    ) -> Result<Option<usize>> {
+        if !self.inside.is_empty()
+            && let Some(Extent { first, .. }) = self.walk.last(heap)
+        {
+            let pages = &heap.client.pages()[self.inside.start as usize..self.inside.end as usize];
+            let pages = &pages[..pages.len().min(PAGES_PER_STEP as usize)];
+            let is_blank = pages.iter().all(|page| page.record.state() == BlockState::BLANK);
+            ensure!(is_blank, "a page inside the extent at page {first} has a state");
+            self.inside.start += pages.len() as u32;
+            return Ok(Some(pages.len()));
         }
-        was_free = state == BlockState::FREE;
-        for (spot, state) in heap.blocks_in(extent)? {
-            let offset = spot.offset;
-            let is_right = match state.kind() {
-                Kind::Owned => is_issued(client, ClientId(state.detail())),
-                Kind::Exported | Kind::Frozen => {
-                    spot.record.len.get() <= spot.capacity as u64 && heap.head.tickets.0.get() != 0
-                }
-                Kind::Keyed | Kind::Index => keyed.insert(offset, (spot.capacity, state)).is_none(),
-                _ => false,
-            };
-            ensure!(is_right, "the block at offset {offset} has a false record");
-            if spot.bytes().end > at as usize * PAGE {
-                check_tails(client, extent, spot.bytes().end / PAGE)?;
+        self.inside = 0..0;
+        let step = self.walk.next(heap);
+        ensure!(step.is_ok(), "the extent at page {} has a false length", self.walk.at());
+        let Some(step) = step? else {
+            self.lane += 1;
+            return check_shelves(heap, self.lane - 1);
+        };
+        if let Step::Extent(extent) = step {
+            check_extent(heap, extent)?;
+            check_blocks(heap, extent, keyed)?;
+            let previous = check_links(heap, extent.first)?;
+            self.links.extend((previous != 0).then_some((extent.first, previous)));
+            self.inside = extent.first + 1..extent.end();
+        }
+        Ok(Some(step.records()))
+    }
+
+    /// One extent of each ring that the links seem to form. Links that were read in different
+    /// stretches can form a ring that never was, so [`check_lists`] has to confirm each.
+    pub(crate) fn rings(self) -> Vec<u32> {
+        let mut unseen: HashMap<_, _> = self.links.iter().copied().collect();
+        let comes_round = |&first: &u32| {
+            let back = std::iter::successors(unseen.remove(&first), |page| unseen.remove(page));
+            back.last() == Some(first)
+        };
+        self.links.iter().map(|&(first, _)| first).filter(comes_round).collect()
+    }
+}
+
+fn check_extent(heap: &Heap<'_>, extent: Extent) -> Result<()> {
+    let (Extent { first, state, .. }, end) = (extent, extent.end());
+    let pages = heap.client.pages();
+    let own = &pages[first as usize..end as usize];
+    match state.kind() {
+        Kind::Free if state == BlockState::FREE => {
+            let is_followed = end < heap.span.end && pages[end as usize].record.state() == state;
+            ensure!(!is_followed, "the free extent at page {end} follows another");
+            ensure!(own[own.len() - 1].head.get() == first, "page {} has a false head", end - 1);
+        }
+        Kind::Slab => {
+            let is_right = heap.client.slab(first).is_some_and(|slab| {
+                let bits = slab.page.record.len.get();
+                own.iter().all(|page| page.head.get() == first)
+                    && bits == slab.blank_slots()
+                    && bits != slab.all_slots()
+            });
+            ensure!(is_right, "the slab at page {first} does not match its slots");
+        }
+        Kind::Tail => ensure!(first == heap.span.start, "page {first} is a tail out of place"),
+        _ => ensure!(state.is_block(), "page {first} has the unknown state {:#x}", state.0),
+    }
+    Ok(())
+}
+
+fn check_blocks(
+    heap: &Heap<'_>,
+    extent: Extent,
+    mut keyed: impl FnMut(Spot<'_>, BlockState),
+) -> Result<()> {
+    for (spot, state) in heap.blocks_in(extent)? {
+        let is_right = match state.kind() {
+            Kind::Owned => is_issued(heap.client, ClientId(state.detail())),
+            Kind::Exported | Kind::Frozen => {
+                spot.record.len.get() <= spot.capacity as u64 && heap.head.tickets.0.get() != 0
             }
+            Kind::Keyed | Kind::Index => {
+                keyed(spot, state);
+                true
+            }
+            _ => false,
+        };
+        ensure!(is_right, "the block at offset {} has a false record", spot.offset);
+        if spot.bytes().end > extent.end() as usize * PAGE {
+            check_tails(heap.client, extent, spot.bytes().end / PAGE)?;
         }
     }
-    for (bin, list) in heap.head.bins.iter().enumerate() {
-        let is_marked = heap.head.filled[bin / 64].get() >> (bin % 64) & 1 == 1;
-        ensure!(is_marked == (list.get() != 0), "the bit of bin {bin} is wrong");
-    }
-    check_lists(client, "free extents", &heap.head.bins, free)?;
-    check_lists(client, "slabs", &heap.head.slabs, open_slabs)?;
-    check_shelves(client, heap)
+    Ok(())
 }
 
 /// The tails of a block stay as they are while the sub-pool of its first extent is locked.
@@ -87,48 +139,79 @@ fn check_tails(client: Client<'_>, head: Extent, end: usize) -> Result<()> {
     Ok(())
 }
 
-/// `expected` says which list each extent belongs on.
-fn check_lists(
-    client: Client<'_>,
-    what: &str,
-    lists: &[Half],
-    mut expected: HashMap<u32, usize>,
-) -> Result<()> {
-    for (index, list) in lists.iter().enumerate() {
-        let (mut previous, mut first) = (0, list.get());
-        while first != 0 {
-            let belongs = expected.remove(&first) == Some(index);
-            let page =
-                client.pages().get(first as usize).filter(|page| page.previous.get() == previous);
-            ensure!(belongs && page.is_some(), "list {index} of {what} is broken at page {first}");
-            (previous, first) = (first, page.map_or(0, |page| page.next.get()));
+/// The list that the extent at page `first` belongs on, if it is free or a slab with room.
+fn list_of<'a>(heap: &Heap<'a>, first: u32) -> Option<&'a Half> {
+    let page = heap.client.pages().get(first as usize).filter(|_| heap.span.contains(&first))?;
+    if page.record.state() == BlockState::FREE {
+        return heap.head.bins.get(bin_of(page.pages.get()));
+    }
+    let slab = heap.client.slab(first).filter(|slab| slab.page.record.len.get() != 0)?;
+    Some(&heap.head.slabs[slab.class.index()])
+}
+
+fn belongs_on(heap: &Heap<'_>, list: &Half, first: u32) -> bool {
+    list_of(heap, first).is_some_and(|own| std::ptr::eq(own, list))
+}
+
+/// Checks that an extent's neighbours on its list link back to it, and returns its predecessor.
+fn check_links(heap: &Heap<'_>, first: u32) -> Result<u32> {
+    let Some(list) = list_of(heap, first) else { return Ok(0) };
+    let page = |number: u32| &heap.client.pages()[number as usize];
+    let (previous, next) = (page(first).previous.get(), page(first).next.get());
+    let is_reached = match previous {
+        0 => list.get() == first,
+        _ => belongs_on(heap, list, previous) && page(previous).next.get() == first,
+    };
+    ensure!(is_reached, "the extent at page {first} is on no list");
+    let goes_on = next == 0 || belongs_on(heap, list, next) && page(next).previous.get() == first;
+    ensure!(goes_on, "a list is broken after page {first}");
+    Ok(previous)
+}
+
+/// Checks the starts of the lists, and that none of `rings` is one. With the links that a
+/// [`Survey`] has checked, each list then has exactly the extents that belong on it.
+pub(crate) fn check_lists(heap: &Heap<'_>, rings: &[u32]) -> Result<()> {
+    let previous = |first: u32| heap.client.pages()[first as usize].previous.get();
+    for (bin, list) in heap.head.bins.iter().enumerate() {
+        let is_marked = heap.head.filled[bin / 64].get() >> (bin % 64) & 1 == 1;
+        ensure!(is_marked == (list.get() != 0), "the bit of bin {bin} is wrong");
+    }
+    for (what, lists) in [("free extents", &heap.head.bins[..]), ("slabs", &heap.head.slabs)] {
+        for (index, list) in lists.iter().enumerate() {
+            let first = list.get();
+            let is_right = first == 0 || belongs_on(heap, list, first) && previous(first) == 0;
+            ensure!(is_right, "list {index} of {what} is broken at page {first}");
         }
     }
-    ensure!(expected.is_empty(), "{} {what} are on no list", expected.len());
+    for &first in rings {
+        let back = |&page: &u32| list_of(heap, page).map(|_| previous(page));
+        let mut earlier = std::iter::successors(back(&first), back).take(heap.span.len());
+        ensure!(earlier.all(|page| page != first), "the extent at page {first} is in a ring");
+    }
     Ok(())
 }
 
-fn check_shelves(client: Client<'_>, heap: &Heap<'_>) -> Result<()> {
-    for (index, lane) in client.used_lanes().iter().enumerate() {
-        for (shelf, class) in
-            lane.shelves.iter().zip(Class::of(0).into_iter().flat_map(Class::and_larger))
-        {
-            for place in shelf {
-                let is_right = || {
-                    let offset = place.get() as usize;
-                    let nearest = client.geometry.span(client.geometry.sub_pool_at(offset));
-                    offset == 0
-                        || nearest.start != heap.span.start as usize * PAGE
-                        || client.spot(offset).is_some_and(|spot| {
-                            spot.record.state() == ClientId(lane.client.get()).owns()
-                                && spot.capacity == class.size()
-                        })
-                };
-                ensure!(comes_true(is_right), "lane {index} keeps a block that is not its own");
-            }
+/// Checks the blocks of this sub-pool that a lane keeps. It gives `None` if there is no such lane.
+fn check_shelves(heap: &Heap<'_>, index: usize) -> Result<Option<usize>> {
+    let client = heap.client;
+    let Some(lane) = client.used_lanes().get(index) else { return Ok(None) };
+    let classes = Class::of(0).into_iter().flat_map(Class::and_larger);
+    for (shelf, class) in lane.shelves.iter().zip(classes) {
+        for place in shelf.iter().filter(|place| place.get() != 0) {
+            let is_right = || {
+                let offset = place.get() as usize;
+                let nearest = client.geometry.span(client.geometry.sub_pool_at(offset));
+                offset == 0
+                    || nearest.start != heap.span.start as usize * PAGE
+                    || client.spot(offset).is_some_and(|spot| {
+                        spot.record.state() == ClientId(lane.client.get()).owns()
+                            && spot.capacity == class.size()
+                    })
+            };
+            ensure!(comes_true(is_right), "lane {index} keeps a block that is not its own");
         }
     }
-    Ok(())
+    Ok(Some(lane.shelves.len()))
 }
 
 #[cfg(all(test, not(loom)))]
@@ -143,7 +226,9 @@ mod tests {
     impl Drop for Heap<'_> {
         fn drop(&mut self) {
             if self.span.len() <= MOST_PAGES && at_unlock::is_checked(&self.guard) {
-                check_sub_pool(self.client, self, &mut Keyed::new()).unwrap();
+                let mut survey = Survey::default();
+                while survey.step(self, |_, _| {}).unwrap().is_some() {}
+                check_lists(self, &survey.rings()).unwrap();
             }
         }
     }
@@ -172,9 +257,19 @@ mod tests {
     }
 
     #[test]
-    #[should_panic = "are on no list"]
+    #[should_panic = "is on no list"]
     fn a_slab_that_is_on_no_list_is_noticed() {
         unlock_after(|heap, _| heap.head.slabs.iter().for_each(|list| list.set(0)));
+    }
+
+    #[test]
+    #[should_panic = "is in a ring"]
+    fn a_ring_that_no_list_leads_to_is_noticed() {
+        unlock_after(|heap, slab| {
+            heap.head.slabs.iter().for_each(|list| list.set(0));
+            let page = heap.page(slab).unwrap();
+            [&page.next, &page.previous].into_iter().for_each(|link| link.set(slab));
+        });
     }
 
     #[test]

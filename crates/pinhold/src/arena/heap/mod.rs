@@ -12,9 +12,10 @@ mod locked;
 mod extent;
 mod keep;
 
-mod invariants;
 mod slab;
+mod walk;
 
+mod invariants;
 mod repair;
 mod take;
 
@@ -29,7 +30,8 @@ mod sweep;
 pub(super) use keep::slab_line;
 
 pub(super) use extent::{bin_of, filled_bin};
-pub(super) use invariants::{Keyed, check_sub_pool};
+pub(super) use invariants::{Survey, check_lists};
 pub(super) use locked::{Extent, Heap};
 pub(super) use spot::Spot;
 pub(super) use take::Shape;
+pub(super) use walk::{Step, Walk};

@@ -24,6 +24,6 @@ pub(super) use index::Hash;
 pub(super) use entry::{Entry, MAX_KEY_LEN, check_key};
 pub(super) use evict::Clearing;
 pub(super) use index::Found;
-pub(super) use invariants::check_keys;
+pub(super) use invariants::Ledger;
 pub(super) use staged::GROUP_OF_KEYS;
 pub(super) use write::{Insertion, LockedKeys};

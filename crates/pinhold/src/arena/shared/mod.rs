@@ -13,13 +13,15 @@ mod lock;
 
 mod census;
 mod invariants;
+mod pace;
 
 #[cfg(all(test, not(loom)))]
-pub(super) use {hazard::hazard_word, invariants::at_unlock};
+pub(super) use {hazard::hazard_word, invariants::at_unlock, pace::between_steps};
 
 pub(super) use census::cannot_join;
 pub(super) use client::Client;
 pub(super) use hazard::{FROZEN, Protected, Trial, hazard_line, hazard_seat};
 pub(super) use invariants::{check_clients, comes_true, ensure, is_issued};
 pub(super) use lock::{Guard, Patience, poll, unless_busy};
+pub(super) use pace::{Locked, Pace};
 pub(super) use segment::{Segment, damaged};

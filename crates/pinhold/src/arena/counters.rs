@@ -1,0 +1,38 @@
+//! The counts that an arena keeps as it goes, which a monitor can read as often as it likes.
+
+use super::opened::Arena;
+use crate::snapshot::snapshot;
+
+snapshot! {
+    /// The running counts of an arena, over all processes.
+    pub struct ArenaCounters {
+        /// How many keys have a value.
+        keys: usize,
+        /// How many times `get` has found a value.
+        hits: u64,
+        /// How many times `get` has found none.
+        misses: u64,
+        /// How many values were evicted.
+        evictions: u64,
+    }
+}
+
+impl Arena {
+    /// Reads the running counts, with no lock and no system call. Its time does not depend on the
+    /// keys or the size: it reads one cache line for each thread cache that was ever used, and an
+    /// arena has at most 4,096 of those.
+    ///
+    /// Each count includes every call that has returned. If a writer is stopped or killed in the
+    /// middle of a change, `keys` and `evictions` may lack that change.
+    pub fn counters(&self) -> ArenaCounters {
+        let segment = &self.member().segment;
+        let (header, lanes) = (segment.header(), segment.used_lanes());
+        let (mut hits, mut misses) = (0u64, 0u64);
+        for lookups in lanes.iter().map(|lane| &lane.lookups).chain([&header.lookups]) {
+            hits = hits.wrapping_add(lookups.hits.get());
+            misses = misses.wrapping_add(lookups.misses.get());
+        }
+        let (keys, evictions) = (header.writer.entries.get(), header.writer.evictions.get());
+        ArenaCounters { keys: keys as usize, hits, misses, evictions }
+    }
+}

@@ -1,0 +1,1 @@
+../../../pinhold-testkit/src/random.rs
