@@ -1,9 +1,12 @@
 //! Opening and creating arenas.
 
+use std::fmt;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use super::file::{Attendance, Draft, Name, Placement, failed, folder, list, read_geometry};
@@ -43,6 +46,16 @@ pub struct ArenaBuilder {
     max_views: Option<usize>,
     claim_timeout: Duration,
     quarantine: Duration,
+    progress: Option<Arc<Reporter>>,
+}
+
+/// The program's function for [`ArenaBuilder::progress`]. A panic in it leaves the builder as it was.
+struct Reporter(AssertUnwindSafe<Box<dyn Fn(usize, usize) + Send + Sync>>);
+
+impl fmt::Debug for Reporter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
 }
 
 impl Arena {
@@ -100,6 +113,7 @@ impl ArenaBuilder {
             max_views: None,
             claim_timeout: Duration::from_secs(300),
             quarantine: Duration::from_secs(30),
+            progress: None,
         }
     }
 
@@ -189,6 +203,13 @@ impl ArenaBuilder {
     /// [`ErrorKind::TimedOut`]. The default is 10 seconds.
     pub fn lock_timeout(self, timeout: Duration) -> Self {
         Self { lock_timeout: timeout, ..self }
+    }
+
+    /// Has `report` called with the bytes that are reserved so far and the whole size, while the
+    /// arena is created: first with 0, then after each few MiB, and last with the size. It runs on
+    /// the calling thread, while other creators of the name wait.
+    pub fn progress(self, report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(Reporter(AssertUnwindSafe(Box::new(report))))), ..self }
     }
 
     /// Opens the arena that has the name.
@@ -308,7 +329,8 @@ impl ArenaBuilder {
         let transparent = self.huge_pages.then(|| placement::huge_pages().size);
         let geometry =
             self.geometry(placement.nodes.len(), draft.huge_page_size().or(transparent))?;
-        let file = draft.build(geometry, &placement)?;
+        let report = |done| self.progress.iter().for_each(|report| report.0(done, geometry.size));
+        let file = draft.build(geometry, &placement, report)?;
         let geometry = read_geometry(&file, "the new arena")?;
         self.join(file, geometry, name.cloned())
     }

@@ -66,21 +66,66 @@ unsafe fn start<F: FnOnce() + Send>(name: &'static CStr, work: F) -> io::Result<
     }
     let launch = Launch::get();
     let job = Box::into_raw(Box::new((name, launch, work)));
-    // SAFETY: zeroes are a signal set and a thread. The new thread inherits the mask, and the
-    // caller's is put back. Without a thread, the box is still ours.
+    // SAFETY: zeroes are a thread. Without a thread, the box is still ours.
     unsafe {
-        let (mut all, mut old, mut thread) = mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
-        let status = launch
-            .with_attributes(|them| libc::pthread_create(&mut thread, them, run::<F>, job.cast()));
-        libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
+        let mut thread = mem::zeroed();
+        let create = |them: &_| libc::pthread_create(&mut thread, them, run::<F>, job.cast());
+        let status = without_signals(|| launch.with_attributes(create));
         if status != 0 {
             drop(Box::from_raw(job));
             return Err(io::Error::from_raw_os_error(status));
         }
         Ok(thread)
     }
+}
+
+/// Runs `create` with all signals blocked, so that the threads which it starts inherit that mask.
+fn without_signals<T>(create: impl FnOnce() -> T) -> T {
+    // SAFETY: zeroes are a signal set, and the caller's mask is put back.
+    unsafe {
+        let (mut all, mut old) = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut old);
+        let outcome = create();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &old, ptr::null_mut());
+        outcome
+    }
+}
+
+/// Runs `work` here and `help` on `count` other threads, or on as many as can be started, and
+/// waits for them all. They do this thread's work, so they keep its CPUs and its policies.
+pub(crate) fn with_helpers<T>(
+    name: &CStr,
+    count: usize,
+    help: &(dyn Fn() + Sync),
+    work: impl FnOnce() -> T,
+) -> T {
+    type Job<'a> = (&'a CStr, &'a (dyn Fn() + Sync));
+    extern "C" fn run(job: *mut c_void) -> *mut c_void {
+        sanitizer::begin_ignoring();
+        // SAFETY: it is the job from below, which outlives this thread.
+        let (name, help) = unsafe { *job.cast::<Job<'_>>() };
+        set_name(name);
+        help();
+        sanitizer::end_ignoring();
+        ptr::null_mut()
+    }
+    struct Joined(libc::pthread_t);
+    impl Drop for Joined {
+        fn drop(&mut self) {
+            // SAFETY: the thread was started below, and nothing else joins it.
+            unsafe { libc::pthread_join(self.0, ptr::null_mut()) };
+        }
+    }
+    let job: Job<'_> = (name, help);
+    // SAFETY: zeroes are a thread. Each is joined before `job` ends, also if `work` panics.
+    let start = |_| unsafe {
+        let (mut thread, job) = (mem::zeroed(), (&raw const job).cast_mut().cast());
+        let status = without_signals(|| libc::pthread_create(&mut thread, ptr::null(), run, job));
+        (status == 0).then(|| Joined(thread))
+    };
+    let _helpers: Vec<_> = (0..count).map_while(start).collect();
+    work()
 }
 
 /// Starts a thread that is never joined. [`stay_loaded`] must have been called.

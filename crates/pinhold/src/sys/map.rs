@@ -96,17 +96,6 @@ impl Mapping {
         self.advise(libc::MADV_HUGEPAGE)
     }
 
-    /// Moves the pages into transparent huge pages. It needs Linux 6.1.
-    pub(crate) fn collapse(&self) -> io::Result<()> {
-        const MADV_COLLAPSE: c_int = 25;
-        // The kernel gives up on a page that is locked for a moment, and keeps what it has done.
-        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        (0..8).fold(self.advise(MADV_COLLAPSE), |last, _| match last {
-            Err(error) if is_busy(&error) => self.advise(MADV_COLLAPSE),
-            last => last,
-        })
-    }
-
     /// Undoes any `MADV_DONTFORK`.
     pub(crate) fn pass_to_children(&self) -> io::Result<()> {
         self.advise(libc::MADV_DOFORK)
@@ -122,8 +111,14 @@ impl Mapping {
     }
 
     fn advise(&self, advice: c_int) -> io::Result<()> {
+        self.advise_on(0..self.len, advice)
+    }
+
+    fn advise_on(&self, bytes: Range<usize>, advice: c_int) -> io::Result<()> {
+        assert!(bytes.end <= self.len);
+        let start = self.start.as_ptr().wrapping_add(bytes.start);
         // SAFETY: the range is ours, and no advice in this file changes its contents.
-        check(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, advice) }).map(drop)
+        check(unsafe { libc::madvise(start.cast(), bytes.len(), advice) }).map(drop)
     }
 
     #[inline(always)]
@@ -166,6 +161,28 @@ impl SharedMapping {
             let file = Mapping::map(start, len, protection, flags, file.as_raw_fd())?;
             Ok(Self { file: ManuallyDrop::new(file), _reserved: reserved })
         }
+    }
+
+    /// Does what [`Mapping::populate`] does, for some of the bytes.
+    pub(crate) fn populate_part(&self, bytes: Range<usize>) -> io::Result<()> {
+        self.advise_on(bytes, libc::MADV_POPULATE_WRITE)
+    }
+
+    /// Takes pages out of this process's page tables. They stay in the file, with their contents.
+    pub(crate) fn unmap_pages(&self, bytes: Range<usize>) -> io::Result<()> {
+        self.advise_on(bytes, libc::MADV_DONTNEED)
+    }
+
+    /// Moves pages into transparent huge pages. It needs Linux 6.1.
+    pub(crate) fn collapse(&self, bytes: Range<usize>) -> io::Result<()> {
+        const MADV_COLLAPSE: c_int = 25;
+        let collapse = || self.advise_on(bytes.clone(), MADV_COLLAPSE);
+        // The kernel gives up on a page that is locked for a moment, and keeps what it has done.
+        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        (0..8).fold(collapse(), |last, _| match last {
+            Err(error) if is_busy(&error) => collapse(),
+            last => last,
+        })
     }
 }
 

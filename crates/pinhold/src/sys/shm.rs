@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -48,12 +49,12 @@ pub(crate) fn longest_file() -> usize {
     super::soft_limit(libc::RLIMIT_FSIZE as _).unwrap_or(usize::MAX)
 }
 
-/// Gives a file's first `len` bytes their pages.
-pub(crate) fn allocate(file: &File, len: usize) -> io::Result<()> {
+/// Gives some bytes of a file their pages.
+pub(crate) fn allocate(file: &File, bytes: Range<usize>) -> io::Result<()> {
     // tmpfs undoes a call that a signal interrupts, so each must be short enough to get through.
     const STEP: usize = 2 << 20;
-    (0..len).step_by(STEP).try_for_each(|start| {
-        let (start, len) = (start as libc::off_t, STEP.min(len - start) as libc::off_t);
+    bytes.clone().step_by(STEP).try_for_each(|start| {
+        let (start, len) = (start as libc::off_t, STEP.min(bytes.end - start) as libc::off_t);
         // SAFETY: the call takes no pointers.
         retry(|| check(unsafe { libc::fallocate(file.as_raw_fd(), 0, start, len) })).map(drop)
     })

@@ -13,6 +13,7 @@ mod forks;
 mod guest;
 mod keys;
 mod kills;
+mod making;
 mod model;
 mod script;
 mod space;

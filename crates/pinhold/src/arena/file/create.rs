@@ -2,13 +2,15 @@
 
 use std::fs::{File, Permissions};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::ptr::NonNull;
 use std::time::Duration;
 
 use super::name::Name;
 use super::open::failed;
-use super::reserve::{check_folder, check_length, check_memory, check_node, no_room};
+use super::pages::Slices;
+use super::reserve::{check_folder, check_length, check_memory, check_node, more_room, no_room};
 use crate::arena::format::{ClientId, Geometry, NO_NODE, flag};
 use crate::arena::shared::{Client, Patience, Segment};
 use crate::memory::placement;
@@ -58,7 +60,12 @@ impl<'a> Draft<'a> {
     }
 
     /// Reserves the memory and lays the arena out. Returns its file.
-    pub(crate) fn build(self, mut geometry: Geometry, placement: &Placement) -> Result<File> {
+    pub(crate) fn build(
+        self,
+        mut geometry: Geometry,
+        placement: &Placement,
+        progress: impl Fn(usize),
+    ) -> Result<File> {
         let size = geometry.size;
         check_length(size)?;
         if !self.space.is_hugetlbfs {
@@ -81,23 +88,54 @@ impl<'a> Draft<'a> {
         let nodes = self.place(&segment, placement, &mut geometry)?;
 
         // Pages are made after the policy is set, since existing ones would not follow it.
-        // hugetlbfs keeps a policy with the mapping, so its pages must be made through the mapping.
-        if geometry.has(flag::HUGE_PAGES) {
-            segment.mapping().populate().map_err(|cause| match cause.raw_os_error() {
-                Some(libc::EINVAL) => no_huge_pages(&cause),
-                _ => cannot(cause),
-            })?;
-        }
-        shm::allocate(&self.file, size).map_err(cannot)?;
-        if geometry.has(flag::HUGE_PAGES) && !self.space.is_hugetlbfs {
-            segment.mapping().collapse().map_err(|cause| no_huge_pages(&cause))?;
-        }
+        self.make_pages(&segment, progress)?;
         if self.name.is_none() {
             shm::seal_size(&self.file).map_err(cannot)?;
         }
 
         lay_out(&segment, geometry, nodes)?;
         Ok(self.file)
+    }
+
+    fn make_pages(&self, segment: &Segment, progress: impl Fn(usize)) -> Result<()> {
+        let (mapping, size) = (segment.mapping(), segment.geometry.size);
+        let is_huge = segment.geometry.has(flag::HUGE_PAGES);
+        let is_transparent = is_huge && !self.space.is_hugetlbfs;
+        let own = |slice: Range<usize>| {
+            // hugetlbfs keeps a policy with the mapping, so its pages are made through the mapping.
+            if is_huge {
+                mapping.populate_part(slice.clone()).map_err(|cause| {
+                    match cause.raw_os_error() {
+                        Some(libc::EINVAL) => no_huge_pages(&cause),
+                        _ => self.not_reserved(size, &cause),
+                    }
+                })?;
+            }
+            shm::allocate(&self.file, slice.clone())
+                .map_err(|cause| self.not_reserved(size, &cause))?;
+            // The last collapse, below, reports a failure.
+            let _ = is_transparent.then(|| mapping.collapse(slice));
+            Ok(())
+        };
+        // The faults are for writing, because the kernel may drop a page that was only read.
+        let helped = |slice: Range<usize>| {
+            let is_made = mapping.populate_part(slice.clone()).is_ok();
+            // This shares out work that would be the calling thread's, so its failure is harmless.
+            let _ = match is_transparent {
+                true => mapping.collapse(slice),
+                false => mapping.unmap_pages(slice),
+            };
+            is_made
+        };
+        let transparent = is_transparent.then(|| placement::huge_pages().size);
+        let slices = Slices::new(size, self.huge_page_size().or(transparent));
+        // On a disk, `fallocate` makes no pages, and a fault would make one to write back.
+        let is_in_memory = self.space.is_tmpfs || self.space.is_hugetlbfs;
+        slices.make(if is_in_memory { slices.helpers() } else { 0 }, own, helped, progress)?;
+        if is_transparent {
+            mapping.collapse(0..size).map_err(|cause| no_huge_pages(&cause))?;
+        }
+        Ok(())
     }
 
     /// Sets the policy of each sub-pool, and returns their nodes.
@@ -108,7 +146,7 @@ impl<'a> Draft<'a> {
         geometry: &mut Geometry,
     ) -> Result<Vec<u64>> {
         let Placement { nodes, interleave } = placement;
-        let place = |bytes: std::ops::Range<usize>, policy| {
+        let place = |bytes: Range<usize>, policy| {
             let start = NonNull::new(segment.address(bytes.start)).expect("it is mapped");
             numa::place(start, bytes.len(), policy)
         };
@@ -159,10 +197,13 @@ impl<'a> Draft<'a> {
                     ByteSize(page)
                 ),
             ),
-            None if is_lack => no_room(
-                size,
-                format_args!("{cause}. Enlarge /dev/shm (in Docker, --shm-size) or ask for less."),
-            ),
+            None if is_lack => match self.name.map(Name::folder) {
+                Some(folder) if cause.raw_os_error() != Some(libc::ENOMEM) => {
+                    let fix = more_room(folder, &self.space);
+                    no_room(size, format_args!("{folder:?} is full. {fix}, or ask for less."))
+                }
+                _ => no_room(size, format_args!("{cause}. Free some memory, or ask for less.")),
+            },
             _ => failed(format_args!("reserve {} for the arena", ByteSize(size)), cause),
         }
     }

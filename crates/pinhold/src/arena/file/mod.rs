@@ -2,6 +2,7 @@
 
 // Layers, lowest first.
 mod open;
+mod pages;
 mod reserve;
 
 mod name;

@@ -43,13 +43,24 @@ pub(super) fn check_length(size: usize) -> Result<()> {
     Err(no_room(size, why))
 }
 
+/// What to do about a folder that has too little room.
+pub(super) fn more_room(folder: &Path, space: &Space) -> String {
+    let here = match space.is_tmpfs {
+        true if folder.starts_with("/dev/shm") => {
+            "Give it more (in Docker, --shm-size; else mount -o remount,size=…)"
+        }
+        true => "Give it more (mount -o remount,size=…)",
+        false => "Make room there",
+    };
+    format!("{here}, or set PINHOLD_DIR to a larger tmpfs")
+}
+
 pub(super) fn check_folder(size: usize, folder: &Path, space: &Space) -> Result<()> {
     // A tmpfs with no limit reports no blocks at all.
     if space.total == 0 {
         return Ok(());
     }
-    let fix = "Give it more (in Docker, --shm-size; else mount -o remount,size=…), or set \
-               PINHOLD_DIR to a larger tmpfs";
+    let fix = more_room(folder, space);
     let Some(left) = space.free.checked_sub(size) else {
         let (free, total) = (ByteSize(space.free), ByteSize(space.total));
         let why = format_args!("{folder:?} has {free} free of {total}. {fix}, or ask for less.");
