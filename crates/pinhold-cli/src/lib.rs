@@ -8,10 +8,14 @@ mod bench;
 mod doctor;
 mod limits;
 mod output;
+mod streams;
 
 use std::ffi::OsString;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Parser, Subcommand};
+
+pub use streams::hold_closed_streams;
 
 /// Memory for zero-copy I/O on Linux
 #[derive(Parser)]
@@ -37,6 +41,7 @@ enum Command {
 /// 1 for a failure and 2 for a mistake in the arguments. It never exits the process.
 #[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    hold_closed_streams();
     let parsed = Cli::try_parse_from(arguments.into_iter().map(Into::into)).and_then(|cli| {
         if let Command::Bench(options) = &cli.command {
             options.check()?;
@@ -51,12 +56,28 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         },
         Err(mistake) if mistake.use_stderr() => {
             // With the standard error gone, the exit code is all that can be said.
-            let _ = mistake.print();
+            let _ = with_printable_arguments(mistake).print();
             return 2;
         }
         Err(help) => output::delivered(help.print()),
     };
     outcome.inspect_err(|error| output::tell(format_args!("error: {error:#}"))).map_or(1, |()| 0)
+}
+
+/// Escapes the control characters in the arguments that a mistake repeats.
+fn with_printable_arguments(mut mistake: clap::Error) -> clap::Error {
+    let raw = mistake.context().filter_map(|(kind, value)| match value {
+        ContextValue::String(text) => {
+            Some((kind, output::printable(text))).filter(|it| it.1 != *text)
+        }
+        _ => None,
+    });
+    for (kind, text) in Vec::from_iter(raw) {
+        mistake.insert(kind, ContextValue::String(text));
+        // A tip may repeat the argument too, among codes for its own colours.
+        mistake.insert(ContextKind::Suggested, ContextValue::StyledStrs(Vec::new()));
+    }
+    mistake
 }
 
 #[cfg(test)]

@@ -5,9 +5,16 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 
+use crate::streams;
+
 /// Prints data, and a line break.
 pub(crate) fn print(data: impl Display) -> Result<()> {
     delivered(writeln!(io::stdout(), "{data}"))
+}
+
+/// Prints that a command has succeeded. Its exit code says the same, so the output may be closed.
+pub(crate) fn confirm(words: impl Display) -> Result<()> {
+    streams::require_output().map_or(Ok(()), |()| print(words))
 }
 
 /// Prints the data of `--json`.
@@ -17,7 +24,7 @@ pub(crate) fn print_json(data: &serde_json::Value) -> Result<()> {
 
 /// Flushes what was `written`. A reader that has left, as `head` does, is no failure.
 pub(crate) fn delivered(written: io::Result<()>) -> Result<()> {
-    match written.and_then(|()| io::stdout().flush()) {
+    match streams::require_output().and(written).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other.context("cannot write the output"),
     }
@@ -26,7 +33,18 @@ pub(crate) fn delivered(written: io::Result<()>) -> Result<()> {
 /// Tells the person at the terminal something that is not data.
 pub(crate) fn tell(remark: impl Display) {
     // There is nowhere left to report a failure.
-    let _ = writeln!(io::stderr(), "{remark}");
+    let _ = writeln!(io::stderr(), "{}", printable(&remark.to_string()));
+}
+
+/// One line of text, with the characters escaped that a terminal would obey.
+pub(crate) fn printable(text: &str) -> String {
+    // These break lines, or change the direction of writing.
+    let moves = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let shown = |it: char| match it.is_control() || moves(it) {
+        true => it.escape_debug().to_string(),
+        false => it.to_string(),
+    };
+    text.chars().map(shown).collect()
 }
 
 /// `count` and the noun, which is in the plural unless `count` is 1.

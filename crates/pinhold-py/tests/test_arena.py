@@ -244,3 +244,15 @@ def test_ctrl_c_ends_the_command(arena):
         command.send_signal(signal.SIGINT)
         assert command.wait(PATIENCE) == -signal.SIGINT
     assert b"k" not in arena
+
+
+@pytest.mark.parametrize(("verb", "descriptor"), [("put", 0), ("get", 1)])
+def test_the_command_fails_on_a_closed_stream(arena, verb, descriptor):
+    arena[b"k"] = b"value"
+    ended = subprocess.run(
+        [*COMMAND, "arena", verb, "test", "k"],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: os.close(descriptor),
+    )
+    assert ended.returncode == 1 and b"is closed" in ended.stderr
+    assert arena[b"k"] == b"value"

@@ -4,10 +4,12 @@ mod stat;
 mod values;
 
 use std::ffi::OsString;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
+use indicatif::{ProgressBar, ProgressStyle};
 use pinhold::arena::{ArenaBuilder, WhenFull};
 use pinhold::{Arena, ByteSize};
 
@@ -83,9 +85,9 @@ struct Create {
     #[arg(long, default_value = "600", value_parser = octal)]
     mode: u32,
 
-    /// The NUMA nodes to put it on, such as 0,1 [default: all]
-    #[arg(long, value_delimiter = ',')]
-    nodes: Vec<u32>,
+    /// The NUMA nodes to put it on, such as 0,1 or 0-3 [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = nodes)]
+    nodes: Vec<RangeInclusive<u32>>,
 
     /// How many sub-pools each node has [default: by the size and the CPUs]
     #[arg(long, value_name = "COUNT")]
@@ -117,7 +119,19 @@ enum Policy {
 }
 
 fn octal(text: &str) -> Result<u32, &'static str> {
-    u32::from_str_radix(text.trim_start_matches("0o"), 8).map_err(|_| "give it like 600 or 660")
+    u32::from_str_radix(text.trim().trim_start_matches("0o"), 8)
+        .map_err(|_| "give it like 600 or 660")
+}
+
+/// One item of a list in the kernel's format: a node, or a range of them.
+fn nodes(text: &str) -> Result<RangeInclusive<u32>, &'static str> {
+    /// Linux has no more nodes than this.
+    const MOST: u32 = 1024;
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    match (first.trim().parse::<u32>(), last.trim().parse()) {
+        (Ok(first), Ok(last)) if first <= last && last - first < MOST => Ok(first..=last),
+        _ => Err("give nodes or rising ranges of them, such as 0,1 or 0-3"),
+    }
 }
 
 impl Options {
@@ -134,7 +148,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Command::Stat { name, json } => stat::show(&open(name)?, *json),
         Command::Check { name } => {
             open(name)?.check().with_context(|| format!("the arena {name:?} fails its check"))?;
-            output::print(format_args!("{name}: every invariant holds"))
+            output::confirm(format_args!("{name}: every invariant holds"))
         }
         Command::Rm { name } => Ok(options.builder(name).remove()?),
         Command::Put { name, key, file } => values::put(&open(name)?, key, file.as_deref()),
@@ -155,7 +169,7 @@ fn create(builder: ArenaBuilder, settings: &Create) -> Result<()> {
             Policy::Evict => WhenFull::Evict,
         });
     if !settings.nodes.is_empty() {
-        builder = builder.nodes(settings.nodes.iter().copied());
+        builder = builder.nodes(settings.nodes.iter().cloned().flatten());
     }
     builder =
         settings.sub_pools_per_node.into_iter().fold(builder, ArenaBuilder::sub_pools_per_node);
@@ -166,9 +180,17 @@ fn create(builder: ArenaBuilder, settings: &Create) -> Result<()> {
     if log::set_logger(&Remarks).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
     }
-    let arena = builder.create()?;
+    // The bar is drawn only on a terminal, and is wiped when it is dropped.
+    let style = ProgressStyle::with_template("{wide_bar} {percent:>3}% of {total_bytes}")?;
+    let bar = ProgressBar::no_length().with_style(style);
+    let show = move |done: usize, all: usize| {
+        bar.set_length(all as u64);
+        // The library's remarks follow the last report.
+        if done < all { bar.set_position(done as u64) } else { bar.finish_and_clear() }
+    };
+    let arena = builder.progress(show).create()?;
     let (size, capacity) = (ByteSize::new(arena.size()), ByteSize::new(arena.capacity()));
-    output::print(format_args!("Created {}: {size}, with {capacity} for blocks", settings.name))
+    output::confirm(format_args!("Created {}: {size}, with {capacity} for blocks", settings.name))
 }
 
 /// Shows what the library has to say about a new arena.

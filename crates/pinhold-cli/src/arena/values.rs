@@ -4,14 +4,13 @@ use std::ffi::OsStr;
 use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, Write};
-use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use pinhold::{Arena, ByteSize};
 
-use crate::output;
+use crate::{output, streams};
 
 /// A file of at least this length is read straight into its block.
 const LARGE: u64 = 1 << 20;
@@ -43,7 +42,7 @@ pub(super) fn put(arena: &Arena, key: &OsStr, path: Option<&Path>) -> Result<()>
     arena.contains(key.as_bytes())?;
     let (file, what) = match path.filter(|&path| path != "-") {
         Some(path) => (File::open(path), format!("{path:?}")),
-        None => (io::stdin().as_fd().try_clone_to_owned().map(File::from), "the input".into()),
+        None => (streams::input(), "the input".into()),
     };
     let unreadable = || format!("cannot read {what}");
     let mut file = file.with_context(unreadable)?;

@@ -24,6 +24,8 @@ use source::Source;
 use sweep::Sweep;
 
 pub(crate) fn run(options: &Options) -> Result<()> {
+    // A closed output fails here, and not after the work.
+    output::delivered(Ok(()))?;
     let began = Instant::now();
     let source = Source::open(options.file.as_deref(), options.deadline(began))?;
     let mut notes = Vec::new();

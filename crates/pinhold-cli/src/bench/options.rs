@@ -11,7 +11,7 @@ use super::strategy;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// The file, device or pipe to read; generated data if there is none
+    /// The file, device or pipe to read, or `-` for the standard input; generated data if there is none
     pub(super) file: Option<PathBuf>,
 
     /// What to register memory with

@@ -1,13 +1,15 @@
 //! The bytes to send: a file that is read once from start to end, or generated data.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+
+use crate::streams;
 
 /// How much of a file's start is kept, to be sent again and again once the file has ended.
 const HEAD: usize = 1 << 20;
@@ -37,15 +39,20 @@ impl Source {
     pub(super) fn open(path: Option<&Path>, deadline: Option<Instant>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::Generated(1)) };
         // Without `O_NONBLOCK`, opening a named pipe waits for its writer with no limit.
-        let opened =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        let opened = match path == "-" {
+            true => streams::input(),
+            false => File::options().read(true).custom_flags(flags).open(path),
+        };
         let (metadata, file) = opened
             .and_then(|file| Ok((file.metadata()?, file)))
             .with_context(|| format!("cannot open {path:?}"))?;
         if metadata.is_dir() {
             bail!("cannot read {path:?}: it is a folder. Name a file, or none for generated data.");
         }
-        let len = Some(metadata.len()).filter(|&len| metadata.is_file() && len > 0);
+        // The standard input may have been read in part.
+        let left = metadata.len().saturating_sub((&file).stream_position().unwrap_or(0));
+        let len = Some(left).filter(|&len| metadata.is_file() && len > 0);
         let (path, head) = (path.to_owned(), Vec::new());
         Ok(Self::File(Input {
             path,

@@ -60,10 +60,13 @@ pub(super) fn huge_pages() -> Finding {
 }
 
 pub(super) fn shared_folder() -> Finding {
-    const FIX: &str =
-        "Give it more room (in Docker, --shm-size=8g), or set PINHOLD_DIR to a larger tmpfs.";
     let folder = env::var_os("PINHOLD_DIR").filter(|folder| !folder.is_empty());
     let folder = folder.map_or("/dev/shm".into(), PathBuf::from);
+    let how = match folder.starts_with("/dev/shm") {
+        true => "in Docker, --shm-size=8g",
+        false => "mount -o remount,size=8g",
+    };
+    let more_room = format!("Give it more room ({how}), or set PINHOLD_DIR to a larger tmpfs.");
     let path = folder.to_string_lossy();
     let name = path.escape_debug();
     let (finding, space) = match space(&folder) {
@@ -78,7 +81,7 @@ pub(super) fn shared_folder() -> Finding {
                 let detail = detail + ", but is no tmpfs, so devices may refuse its pages";
                 Finding::limited(detail, "Set PINHOLD_DIR to a folder on a tmpfs.")
             } else if free < ROOMY && total > 0 {
-                Finding::limited(detail, FIX)
+                Finding::limited(detail, more_room)
             } else {
                 Finding::ok(detail)
             };

@@ -44,9 +44,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         return output::print_json(&json!({ "registrar": registrar, "checks": checks }));
     }
     for (name, Finding { status, detail, fix, .. }) in findings {
-        output::print(format_args!("{name:<12} {status:<8} {detail}"))?;
+        output::print(format_args!("{name:<12} {status:<8} {}", output::printable(&detail)))?;
         if let Some(fix) = fix {
-            output::print(format_args!("{:<21} Fix: {fix}", ""))?;
+            output::print(format_args!("{:<21} Fix: {}", "", output::printable(&fix)))?;
         }
     }
     settings::list()?;

@@ -10,20 +10,20 @@ use tempfile::TempDir;
 
 use crate::support::{assert_fails, json, pinhold, text};
 
-struct Folder(TempDir);
+pub struct Folder(pub TempDir);
 
 impl Folder {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(tempfile::tempdir_in("/dev/shm").unwrap())
     }
 
-    fn arena(&self, arguments: &str) -> Command {
+    pub fn arena(&self, arguments: &str) -> Command {
         let mut command = pinhold(&format!("arena {arguments}"));
         command.env("PINHOLD_DIR", self.0.path()).current_dir(self.0.path());
         command
     }
 
-    fn open(&self, name: &str) -> Arena {
+    pub fn open(&self, name: &str) -> Arena {
         Arena::builder(name).folder(self.0.path()).open().unwrap()
     }
 }
@@ -63,7 +63,7 @@ fn creates_lists_shows_checks_and_removes() {
 #[test]
 fn stores_gets_lists_and_deletes_values() {
     let folder = Folder::new();
-    text(&mut folder.arena("create a --size 8MiB"));
+    text(&mut folder.arena("create a --size 8MiB --nodes 0-0"));
     for len in [0, 1000, 3 << 20] {
         let value: Vec<_> = (0..len).map(|at| (at % 251) as u8).collect();
         fs::write(folder.0.path().join("file"), &value).unwrap();
@@ -97,6 +97,9 @@ fn bad_input_names_the_fix() {
         ("create a", 2, "--size"),
         ("create a --size lots", 2, "is not a size"),
         ("create a --size 1M --mode 9", 2, "like 600"),
+        ("create a --size 1M --nodes 1-0", 2, "such as 0,1 or 0-3"),
+        ("create a --size 1M --nodes 0-4000000000", 2, "such as 0,1 or 0-3"),
+        ("create a --size 1M --nodes 0-1,1000-1002", 1, "nodes [0, 1, 1000, 1001, 1002]"),
         ("create a --size 1K", 1, "1 MiB to 8 TiB"),
         ("create a --size 7T", 1, "--shm-size"),
         ("create ../a --size 1M", 1, "cannot name an arena"),

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
@@ -54,6 +54,15 @@ fn a_pipe_is_read_to_its_end() {
     feeder.join().unwrap().unwrap();
     assert_rows(&report, &[1000, 65536]);
     assert_eq!(report["file"], json!({ "path": "/dev/stdin", "bytes": 256 * 9999, "whole": true }));
+}
+
+#[test]
+fn a_dash_is_the_rest_of_the_standard_input() {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&[7; 5000]).unwrap();
+    file.seek(SeekFrom::Start(1000)).unwrap();
+    let report = json(bench("-", "--time-limit 0.1").stdin(file));
+    assert_eq!(report["file"], json!({ "path": "-", "bytes": 4000, "whole": true }));
 }
 
 #[test]

@@ -7,5 +7,6 @@ mod guest;
 mod input;
 mod promised;
 mod settings;
+mod streams;
 mod support;
 mod usage;
