@@ -3,6 +3,7 @@
 //!
 //! `SOAK_SECONDS` and `SOAK_SEED` change how long the soak runs and what it does.
 
+mod crowd;
 mod flaky;
 mod worker;
 

@@ -41,13 +41,13 @@ fn length(random: &mut Random) -> usize {
 }
 
 /// `len` bytes that repeat `stamp`, so that any reader can check them.
-fn stamped(stamp: u64, len: usize) -> Vec<u8> {
+pub fn stamped(stamp: u64, len: usize) -> Vec<u8> {
     let mut bytes = stamp.to_le_bytes().repeat(len.div_ceil(8));
     bytes.truncate(len);
     bytes
 }
 
-fn assert_whole(bytes: &[u8]) {
+pub fn assert_whole(bytes: &[u8]) {
     assert!(bytes[8..] == bytes[..bytes.len() - 8], "two writers had the same bytes");
 }
 
