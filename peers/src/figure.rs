@@ -18,6 +18,11 @@ impl Figure {
         Self::between("excess", ours - theirs, [ours, theirs], against, unit)
     }
 
+    /// How many times as much `ours` costs as `theirs`, where the row has measured both itself.
+    pub fn ratio(ours: f64, against: &str, theirs: f64, unit: &str) -> Self {
+        Self::between("cost", ours / theirs, [ours, theirs], against, unit)
+    }
+
     /// Sets the target.
     pub fn at_least(self, target: f64) -> Self {
         self.with("at_least", target)

@@ -7,6 +7,8 @@ use std::ptr::NonNull;
 use super::format::{ClientId, Ticket, Word};
 use super::handle::Handle;
 use super::process::Member;
+use super::shared::{Client, Patience, unless_busy};
+use crate::Result;
 use crate::runtime::callback::say;
 
 /// The bytes of a value or of a frozen block, with no copy. They do not change while it lives,
@@ -69,17 +71,29 @@ impl View {
     #[inline(never)]
     fn let_go(member: &Member, reader: ClientId, hazard: &Word, line: u64, is_frozen: bool) {
         let client = member.present_client();
-        if client.is_some_and(|client| client.id == reader) {
-            hazard.set(0);
-        } else {
-            member.drop_inherited(line);
+        match (client, member.thread()) {
+            (_, Some(thread)) if thread.id == reader => thread.unprotect(&member.segment, hazard),
+            (Some(client), _) if client.id == reader => _ = client.clear_hazard(hazard),
+            _ => member.drop_inherited(line),
         }
         if let Some(client) = client.filter(|_| is_frozen)
-            && let Err(error) = client.free_unless_viewed(line)
+            && let Err(error) = shorten_scans(client).and(client.free_unless_viewed(line))
         {
             say!(Error, "cannot free a frozen block: {error}");
         }
     }
+}
+
+/// Shortens the scans after a burst of views, if that needs no wait. Whoever frees values does so
+/// too, but an arena may have only frozen blocks.
+fn shorten_scans(client: Client<'_>) -> Result<()> {
+    if client.is_reach_too_long()
+        && client.header().writer.lock.get() == 0
+        && let Some(_locked) = unless_busy(client.lock_keys(Patience::Brief))?
+    {
+        client.shorten_reach();
+    }
+    Ok(())
 }
 
 impl Drop for View {
@@ -88,7 +102,9 @@ impl Drop for View {
         // SAFETY: the hazard is in the member's mapping.
         let (thread, hazard) = (self.member().thread(), unsafe { self.hazard.as_ref() });
         match thread {
-            Some(thread) if thread.id == self.reader && self.ticket.is_none() => hazard.set(0),
+            Some(thread) if thread.id == self.reader && self.ticket.is_none() => {
+                thread.unprotect(&self.member().segment, hazard);
+            }
             _ => Self::let_go(self.member(), self.reader, hazard, self.line, self.ticket.is_some()),
         }
         // SAFETY: the view was counted, and this is its end.

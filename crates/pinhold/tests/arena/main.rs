@@ -18,3 +18,4 @@ mod model;
 mod script;
 mod space;
 mod support;
+mod views;

@@ -7,6 +7,7 @@ mod iceoryx;
 mod keys;
 mod sizes;
 mod space;
+mod views;
 
 use anyhow::Result;
 use peers::{Rows, Side, compare, compare_in_processes, each, floor, opaque};
@@ -85,4 +86,5 @@ fn main() {
         });
     }
     batches::add(&rows);
+    views::add(&rows);
 }

@@ -4,6 +4,7 @@ use super::{filled, is_killed};
 use crate::arena::Arena;
 use crate::arena::format::LINE;
 use crate::arena::shared::Patience;
+use crate::arena::shared::at_unlock::unchecked;
 use crate::arena::shared::hazard_word;
 
 #[test]
@@ -64,6 +65,24 @@ fn a_thread_that_only_freezes_keeps_its_hazards_together() {
         let blocks = [64; 500].map(|len| filled(&arena, len));
         let _views = std::thread::spawn(|| blocks.map(|block| block.freeze().unwrap())).join();
         assert!(arena.member().segment.scan_len() < 1000);
+    });
+}
+
+/// Each new view would otherwise take over the hazard of one that was dropped, far out in the table.
+#[test]
+fn scans_shrink_after_a_burst_though_views_go_on_overlapping() {
+    crate::testkit::alone(|| {
+        let arena = Arena::anonymous().size(4 << 20).max_views(20_000).create().unwrap();
+        let first = filled(&arena, 64).freeze().unwrap();
+        let view = || arena.view(first.handle().unwrap()).unwrap();
+        let scan_len = || arena.member().segment.scan_len();
+        let mut views = unchecked(|| Vec::from_iter((0..20_000).map(|_| view())));
+        assert!(scan_len() >= 19_000);
+        unchecked(|| drop(views.drain(..19_900)));
+        for turn in 0..300 {
+            views[turn % 100] = view();
+        }
+        assert!(scan_len() < 1000, "{}", scan_len());
     });
 }
 

@@ -21,6 +21,11 @@ pub(crate) struct Header {
     pub(crate) reader: KeysReader,
     /// The counters of the threads that have no lane.
     pub(crate) lookups: Lookups,
+    _spare: [Word; 144],
+    /// Spare hazards that were cleared in a marked group: an index plus 1, or 0. They are hints.
+    pub(crate) holes: [Word; 16],
+    /// A bit for each group of spare hazards that was last seen full. They are hints too.
+    pub(crate) full_groups: [Word; 256],
 }
 
 /// The clients that sleep until some word changes. These are hints, which the first release ignores.
@@ -200,7 +205,8 @@ pub(crate) struct Trailer {
 const _: () = {
     assert!(offset_of!(Header, census) == 128 && offset_of!(Header, hazards) == 256);
     assert!(offset_of!(Header, writer) == 384 && offset_of!(Header, reader) == 512);
-    assert!(offset_of!(Header, lookups) == 640);
+    assert!(offset_of!(Header, lookups) == 640 && offset_of!(Header, holes) == 1920);
+    assert!(offset_of!(Header, full_groups) == 2048 && size_of::<Header>() == PAGE);
     assert!(offset_of!(Census, waiters) == 40 && offset_of!(Census, before_refusal) == 64);
     assert!(offset_of!(KeysWriter, waiters) == 72 && offset_of!(SubPool, waiters) == 48);
     assert!(offset_of!(SubPool, filled) == 64 && offset_of!(SubPool, bins) == 128);

@@ -40,7 +40,8 @@ impl<'a> LockedKeys<'a> {
         self.guard.set_needs_repair(true);
         self.client.shorten_reach();
         if self.head.retired.get() != 0 {
-            let (entries, protected) = (self.retired()?, self.client.protected());
+            let entries = self.retired()?;
+            let protected = self.client.protected_of(entries.iter().map(|entry| entry.line));
             self.head.retired.set(0);
             let mut kept = 0;
             for entry in entries {

@@ -4,7 +4,6 @@
 mod claims;
 mod views;
 
-use std::cell::Cell;
 use std::fs::File;
 use std::rc::Rc;
 use std::time::Duration;
@@ -15,7 +14,7 @@ use super::Arena;
 use super::file::{Draft, Placement, read_geometry};
 use super::format::{BlockState, ClientId, LINE, Word, model};
 use super::heap::{Shape, Spot};
-use super::shared::{Client, Patience, Segment};
+use super::shared::{Client, Patience, Segment, SpareCursor};
 use crate::sys::shm;
 
 /// A small arena with three clients. What is done to it before [`Stage::check`] is not modelled.
@@ -68,7 +67,7 @@ pub(super) fn race<A: 'static, B>(
 
 /// Takes a spare hazard, looking first at the one with that index.
 pub(super) fn protect(client: Client<'_>, line: u64, index: usize) -> &Word {
-    client.protect(line, None, &Cell::new(index)).unwrap()
+    client.protect(line, None, &SpareCursor::at(index)).unwrap()
 }
 
 fn allocate(client: Client<'_>, len: usize) -> Spot<'_> {

@@ -1,12 +1,10 @@
 //! Views against whatever frees their bytes.
 
-use std::cell::Cell;
-
 use super::{Bytes, Stage, allocate, allocate_as, protect, race};
 use crate::arena::format::{Kind, PAGE};
 use crate::arena::heap::Spot;
 use crate::arena::keys::Entry;
-use crate::arena::shared::{Client, Patience};
+use crate::arena::shared::{Client, Patience, SpareCursor};
 
 const KEY: &[u8] = b"key";
 
@@ -20,7 +18,8 @@ fn new_entry(client: Client<'_>) -> (Spot<'_>, Entry<'_>) {
 
 /// Looks `KEY` up with a hazard in the first lane, and has `read` use the value at the line found.
 fn get(reader: Client<'_>, is_staged: bool, read: impl FnOnce(u64)) -> bool {
-    let protect = |line| reader.protect(line, Some(&reader.segment.lanes()[0]), &Cell::new(0));
+    let protect =
+        |line| reader.protect(line, Some(&reader.segment.lanes()[0]), &SpareCursor::at(0));
     let mut found = None;
     if is_staged {
         let keep = |it| {
@@ -125,7 +124,7 @@ fn scans_reach_a_hazard_that_is_taken_while_the_reach_is_shortened() {
     let stage = Stage::new();
     let (reader, writer) = (stage.client(0), stage.client(1));
     let burst = Vec::from_iter((0..36).map(|_| protect(reader, 1, 0)));
-    burst.iter().for_each(|hazard| hazard.set(0));
+    burst.iter().for_each(|hazard| _ = reader.clear_hazard(hazard));
     stage.check(move || {
         race(move || _ = protect(reader, 7, 30), || writer.shorten_reach());
         assert!(writer.protected().contains(7));

@@ -11,7 +11,7 @@ use std::sync::MutexGuard;
 use super::fork_count::count_start_or_end;
 use super::member::Member;
 use super::registry::{Inherited, Legacy, Membership, Registry, registry};
-use crate::arena::shared::{Client, hazard_line};
+use crate::arena::shared::{Client, SpareCursor, hazard_line};
 use crate::runtime::fork::{ForkHandlers, Generation};
 
 thread_local! {
@@ -76,7 +76,7 @@ extern "C" fn in_child() {
 
 /// Gives `heir` a hazard on each line, or on none if there is no room for them all.
 fn copy_hazards(heir: Client<'_>, lines: &[u64]) -> Option<Inherited> {
-    let (mut hazards, cursor) = (Inherited::new(), Cell::new(0));
+    let (mut hazards, cursor) = (Inherited::new(), SpareCursor::at(0));
     for &line in lines {
         let Ok(hazard) = heir.protect(line, None, &cursor) else {
             heir.clear_hazards_of(heir.id.seat());
@@ -119,7 +119,7 @@ impl Member {
         let mut registry = registry();
         if let Some(hazard) = registry.of(self).fork.inherited.get_mut(&line).and_then(Vec::pop) {
             // SAFETY: the hazard is in this member's mapping.
-            unsafe { hazard.as_ref() }.set(0);
+            self.segment.clear_hazard(unsafe { hazard.as_ref() });
         }
     }
 }

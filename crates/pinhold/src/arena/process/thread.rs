@@ -10,7 +10,7 @@ use crate::Result;
 use crate::arena::format::{CLASSES, Class, ClientId, Lane, NO_NODE, SHELF_DEPTH, Word};
 use crate::arena::heap::{Shape, bin_of, filled_bin};
 use crate::arena::room::Home;
-use crate::arena::shared::{Client, Patience, Segment, shelf};
+use crate::arena::shared::{Client, Patience, Segment, SpareCursor, shelf};
 use crate::memory::per_thread::Current;
 use crate::memory::placement;
 
@@ -40,7 +40,7 @@ pub(crate) struct ClientThread {
     /// What is left of [`THRIFT`].
     thrift: Cell<u32>,
     next_to_thin: Cell<usize>,
-    hazard_cursor: Cell<usize>,
+    hazard_cursor: SpareCursor,
 }
 
 impl ClientThread {
@@ -62,7 +62,7 @@ impl ClientThread {
             turn,
             thrift: Cell::new(0),
             next_to_thin: Cell::new(0),
-            hazard_cursor: Cell::new(turn * 64),
+            hazard_cursor: SpareCursor::at(turn * 64),
         };
         thread.settle(client.segment, client_id, current.node_rank());
         thread
@@ -167,6 +167,14 @@ impl ClientThread {
     pub(crate) fn protect<'a>(&self, client: Client<'a>, line: u64) -> Result<&'a Word> {
         // SAFETY: the lane is in the client's mapping.
         client.protect(line, self.lane.map(|lane| unsafe { lane.as_ref() }), &self.hazard_cursor)
+    }
+
+    /// Clears a hazard of this thread's client.
+    #[inline(always)]
+    pub(crate) fn unprotect(&self, segment: &Segment, hazard: &Word) {
+        if let Some(index) = segment.clear_hazard(hazard) {
+            self.hazard_cursor.remember(index);
+        }
     }
 
     /// Counts a lookup as a hit or as a miss.

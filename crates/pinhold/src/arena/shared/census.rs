@@ -3,7 +3,6 @@
 //! A client is alive while it keeps the byte at its serial number locked. It is seated until it
 //! leaves or is buried. Blocks whose owner is not seated are garbage, which sweeps free.
 
-use std::cell::Cell;
 use std::fs::File;
 use std::io;
 
@@ -11,7 +10,7 @@ use super::client::Client;
 use super::lock::{Patience, unless_busy};
 use super::segment::{Segment, damaged};
 use super::shelf;
-use crate::arena::format::{ClientId, Lane, Seat, Word};
+use crate::arena::format::{ClientId, Seat};
 use crate::sys::clock;
 use crate::sys::shm::ByteLock;
 use crate::{Error, ErrorKind, Result};
@@ -115,31 +114,6 @@ impl<'a> Client<'a> {
                 patrol(self.segment.lanes(), self.id).map(|lane| ClientId(lane.client.get()));
             let seats = owners.filter_map(|owner| self.segment.seats().get(owner.seat()));
             self.bury_among(seats, Patience::Brief).ok().and_then(|()| take())
-        })
-    }
-
-    /// Publishes a hazard on `line`. If all hazards are taken, it buries the dead to get theirs.
-    #[inline(always)]
-    pub(crate) fn protect(
-        self,
-        line: u64,
-        lane: Option<&'a Lane>,
-        cursor: &Cell<usize>,
-    ) -> Result<&'a Word> {
-        self.try_protect(line, lane, cursor)
-            .map_or_else(|| self.protect_after_burial(line, cursor), Ok)
-    }
-
-    #[cold]
-    fn protect_after_burial(self, line: u64, cursor: &Cell<usize>) -> Result<&'a Word> {
-        let buried = self.bury_dead(Patience::Brief).ok();
-        buried.and_then(|()| self.try_protect(line, None, cursor)).ok_or_else(|| {
-            let message = format!(
-                "cannot read from the arena: its clients have all the {} views that it takes. \
-                 Drop some, or create the arena with a larger `max_views`.",
-                self.geometry.hazards
-            );
-            Error::new(ErrorKind::Exhausted, message)
         })
     }
 

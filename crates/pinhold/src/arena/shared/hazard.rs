@@ -4,11 +4,8 @@
 //! A reader publishes a hazard and then checks that its target is still reachable. Whoever frees
 //! makes the target unreachable, passes a fence, and then scans the hazards. So one sees the other.
 
-use std::cell::Cell;
-
-use super::client::Client;
 use super::segment::{Segment, first};
-use crate::arena::format::{ClientId, LANE_HAZARDS, LINE_BITS, Lane, Word};
+use crate::arena::format::{ClientId, LANE_HAZARDS, LINE_BITS, Word};
 use crate::runtime::barrier;
 
 /// Added to the line of a frozen block. A lookup may briefly protect a line that has stopped being
@@ -75,11 +72,22 @@ impl Segment {
         self.hazards().filter(move |&(_, word)| hazard_seat(word) == id.seat())
     }
 
+    /// Clears a hazard. If it is in the spare table, this returns its index there.
+    #[inline(always)]
+    pub(crate) fn clear_hazard(&self, hazard: &Word) -> Option<usize> {
+        hazard.set(0);
+        // The lanes lie before the spare table.
+        let start = self.address(self.tables.hazards).addr();
+        let index = std::ptr::from_ref(hazard).addr().checked_sub(start)? / size_of::<Word>();
+        self.full_groups().reveal(index);
+        Some(index)
+    }
+
     pub(crate) fn clear_hazards_of(&self, seat: usize) {
         let hazards = self.hazards_within(self.furthest_reach());
         hazards
             .filter(|&(_, word)| hazard_seat(word) == seat)
-            .for_each(|(hazard, _)| hazard.set(0));
+            .for_each(|(hazard, _)| _ = self.clear_hazard(hazard));
     }
 
     /// Roughly how many words a scan reads.
@@ -92,6 +100,21 @@ impl Segment {
         self.protected_among(|_| true)
     }
 
+    /// Scans the hazards for some `lines`. Other hazards cost it little more than empty words do.
+    pub(crate) fn protected_of(&self, lines: impl IntoIterator<Item = u64>) -> Protected {
+        let mut lines = Vec::from_iter(lines);
+        lines.sort_unstable();
+        // A Bloom filter with one hash, in which at most one bit in 64 is set.
+        let mut filter = vec![0u64; lines.len().next_power_of_two()];
+        let shift = u64::BITS - (64 * filter.len()).ilog2();
+        let bit = |line: u64| (line.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift) as usize;
+        lines.iter().for_each(|&line| filter[bit(line) / 64] |= 1 << (bit(line) % 64));
+        self.protected_among(|&line| {
+            filter[bit(line) / 64] >> (bit(line) % 64) & 1 != 0
+                && lines.binary_search(&line).is_ok()
+        })
+    }
+
     /// Scans the hazards, and keeps only the lines that are `wanted`.
     pub(crate) fn protected_among(&self, wanted: impl Fn(&u64) -> bool) -> Protected {
         // The fence orders the caller's unlinking, which is a plain store, before the scan.
@@ -101,8 +124,10 @@ impl Segment {
         // parent's hazard after it is cleared. `copies` changes between the two, as in a seqlock.
         for _ in 0..64 {
             let before = copies.get();
-            let mut lines: Vec<u64> =
-                self.hazards().map(|(_, word)| hazard_line(word)).filter(&wanted).collect();
+            let mut lines = Vec::new();
+            // `for_each` makes a tight loop of each part of the chain, which `collect` does not.
+            let all = self.hazards().map(|(_, word)| hazard_line(word));
+            all.filter(&wanted).for_each(|line| lines.push(line));
             if self.used_seats().iter().any(|seat| seat.protects_all.get() != 0) {
                 return Protected::Everything;
             }
@@ -112,20 +137,5 @@ impl Segment {
             }
         }
         Protected::Unknown
-    }
-}
-
-impl<'a> Client<'a> {
-    /// Publishes a hazard on `line`, in `lane` if that has room and else in the spare table.
-    #[inline(always)]
-    pub(super) fn try_protect(
-        self,
-        line: u64,
-        lane: Option<&'a Lane>,
-        cursor: &Cell<usize>,
-    ) -> Option<&'a Word> {
-        let word = hazard_word(self.id, line);
-        let own = lane.and_then(|lane| lane.hazards.iter().find(|hazard| hazard.fill(word)));
-        own.or_else(|| self.segment.take_spare(word, cursor))
     }
 }

@@ -5,8 +5,10 @@ mod segment;
 pub(super) mod shelf;
 
 mod client;
-mod reach;
+mod groups;
 mod wait;
+
+mod reach;
 
 mod hazard;
 mod lock;
@@ -14,6 +16,8 @@ mod lock;
 mod census;
 mod invariants;
 mod pace;
+
+mod protect;
 
 #[cfg(all(test, not(loom)))]
 pub(super) use {hazard::hazard_word, invariants::at_unlock, pace::between_steps};
@@ -24,4 +28,5 @@ pub(super) use hazard::{FROZEN, Protected, Trial, hazard_line, hazard_seat};
 pub(super) use invariants::{check_clients, comes_true, ensure, is_issued};
 pub(super) use lock::{Guard, Patience, poll, unless_busy};
 pub(super) use pace::{Locked, Pace};
+pub(super) use protect::SpareCursor;
 pub(super) use segment::{Segment, damaged};

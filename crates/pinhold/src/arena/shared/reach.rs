@@ -3,17 +3,15 @@
 //! A reader takes a spare hazard and then reads the reach. Whoever shortens the reach announces
 //! that and then looks for hazards beyond it. All four are SeqCst, so one side sees the other.
 
-use std::cell::Cell;
-
 use super::segment::{Segment, first};
-use crate::arena::format::Word;
 
-/// How many spare hazards a reader tries before it brings more into use.
-const PROBES: usize = 64;
-/// How many spare hazards are brought into use at a time. A model can read only a few words.
+/// The reach is a multiple of this. A model can read only a few words.
 const STEP: usize = if cfg!(loom) { 1 } else { 256 };
+/// How many spare hazards are read to estimate how many are taken.
+const SAMPLES: usize = 32;
 
-/// How much of the spare table is in use. The two bounds differ only while it is being shortened.
+/// How much of the spare table is in use. After a burst of views `granted` falls first, which
+/// moves new hazards to the start of the table, and `scanned` follows as the old ones go.
 #[derive(Clone, Copy)]
 struct Reach {
     /// Scans stop here, and no hazard lies beyond.
@@ -42,55 +40,71 @@ impl Segment {
         self.reach().max(self.header().hazards.furthest.get())
     }
 
+    /// How many spare hazards readers may use as the reach is now.
+    #[inline(always)]
+    pub(super) fn granted(&self) -> usize {
+        let reach = Reach::of(self.header().hazards.reach.get());
+        first(self.spare_hazards(), reach.granted.min(reach.scanned)).len()
+    }
+
     /// Makes scans reach at least `count` spare hazards.
-    fn extend_reach(&self, count: usize) {
-        let word = &self.header().hazards.reach;
+    #[inline(always)]
+    pub(super) fn extend_reach(&self, count: usize) {
+        let (word, count) = (&self.header().hazards.reach, count as u64);
         loop {
             let seen = word.get();
-            let reach = Reach::of(seen);
-            let scanned = reach.scanned.max(count as u64);
-            if reach.granted.min(reach.scanned) >= count as u64
-                || word.replace(seen, Reach { scanned, granted: scanned }.word())
+            let Reach { scanned, granted } = Reach::of(seen);
+            if granted.min(scanned) >= count
+                || word.replace(seen, Reach { scanned: scanned.max(count), granted: count }.word())
             {
                 return;
             }
         }
     }
 
-    /// Shortens the reach after a burst of views. The caller has the keys locked.
-    pub(crate) fn shorten_reach(&self) {
-        let word = &self.header().hazards.reach;
-        let seen = word.get();
-        let scanned = Reach::of(seen).scanned;
-        let in_use = || {
-            let last =
-                first(self.spare_hazards(), scanned).iter().rposition(|hazard| hazard.get() != 0);
-            last.map_or(0, |last| last as u64 + 1)
-        };
-        let granted = in_use() + 16 * STEP as u64;
-        let trial = Reach { scanned, granted }.word();
-        // A reader beyond `granted` is either seen by the second look, or spoils the trial.
-        if granted < scanned / 2 && word.replace(seen, trial) && in_use() <= granted {
-            self.header().hazards.furthest.raise(scanned);
-            word.replace(trial, Reach { scanned: granted, granted }.word());
-        }
+    /// Grants about a quarter more than `granted`, so that the part in use has free places.
+    pub(super) fn grant_more(&self, granted: usize) {
+        let more = (granted + granted / 4 + 1).next_multiple_of(STEP);
+        self.extend_reach(more.min(self.spare_hazards().len()));
     }
 
-    /// Writes `word` into a free spare hazard. `cursor` remembers where the caller last found one.
-    pub(super) fn take_spare(&self, word: u64, cursor: &Cell<usize>) -> Option<&Word> {
-        let spare = self.spare_hazards();
-        let reach = first(spare, Reach::of(self.header().hazards.reach.get()).granted).len();
-        let nearby = (0..PROBES.min(reach)).map(|step| (cursor.get() + step) % reach);
-        // Scans must cover a hazard before it is taken, or its reader's burial could miss it.
-        let further = (reach..spare.len()).chain(0..reach).inspect(|index| {
-            if index.is_multiple_of(STEP) || *index == reach {
-                self.extend_reach((index + 1).next_multiple_of(STEP).min(spare.len()));
-            }
-        });
-        let index = nearby.chain(further).find(|&index| spare[index].fill(word))?;
-        // The reach may have been shortened meanwhile.
-        self.extend_reach(index + 1);
-        cursor.set(index + 1);
-        Some(&spare[index])
+    /// How much to grant, if the reach is far longer than the present views need and could shrink.
+    fn shorter_grant(&self, reach: Reach) -> Option<u64> {
+        let spare = first(self.spare_hazards(), reach.scanned);
+        if spare.len() < 2 * STEP {
+            return None;
+        }
+        let stride = (spare.len() / SAMPLES) | 1;
+        let taken = spare.iter().step_by(stride).filter(|hazard| hazard.get() != 0).count();
+        let wanted = (2 * taken * stride + 1).next_multiple_of(STEP) as u64;
+        let ends_free = || spare.iter().rev().take(STEP).all(|hazard| hazard.get() == 0);
+        let helps = wanted <= reach.scanned / 2 && (wanted < reach.granted || ends_free());
+        helps.then(|| wanted.min(reach.granted))
+    }
+
+    /// Whether [`Segment::shorten_reach`] would do something. The answer takes constant time.
+    pub(crate) fn is_reach_too_long(&self) -> bool {
+        self.shorter_grant(Reach::of(self.header().hazards.reach.get())).is_some()
+    }
+
+    /// Shortens the reach after a burst of views. The caller has the keys locked.
+    pub(crate) fn shorten_reach(&self) {
+        let head = &self.header().hazards;
+        let seen = head.reach.get();
+        let Some(granted) = self.shorter_grant(Reach::of(seen)) else { return };
+        let scanned = Reach::of(seen).scanned;
+        let trial = Reach { scanned, granted }.word();
+        if !head.reach.replace(seen, trial) {
+            return;
+        }
+        // The table is sparse, so its groups are full only by marks that the first release left.
+        self.full_groups().unmark_all();
+        // A reader beyond `granted` is either seen by this look, or spoils the trial.
+        let last = first(self.spare_hazards(), scanned).iter().rposition(|it| it.get() != 0);
+        let needed = granted.max(last.map_or(0, |last| (last + 1).next_multiple_of(STEP) as u64));
+        if needed < scanned {
+            head.furthest.raise(scanned);
+            head.reach.replace(trial, Reach { scanned: needed, granted }.word());
+        }
     }
 }
