@@ -5,6 +5,7 @@
 
 mod arena;
 mod bench;
+mod census;
 mod doctor;
 mod limits;
 mod output;
@@ -15,6 +16,8 @@ use std::ffi::OsString;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Parser, Subcommand};
 
+#[doc(hidden)]
+pub use census::census;
 pub use streams::hold_closed_streams;
 
 /// Memory for zero-copy I/O on Linux

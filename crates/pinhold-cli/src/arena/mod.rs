@@ -1,5 +1,6 @@
 //! `pinhold arena`: arenas, and the values in them.
 
+mod datasets;
 mod stat;
 mod values;
 
@@ -67,6 +68,15 @@ enum Command {
     },
     /// Remove a key
     Del { name: String, key: OsString },
+    /// List the named datasets that Python's CachedDataset has stored
+    Datasets {
+        name: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Remove the samples of a named dataset
+    DropDataset { name: String, dataset: OsString },
 }
 
 #[derive(Args)]
@@ -155,6 +165,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Command::Get { name, key } => values::get(&open(name)?, key),
         Command::Keys { name, null } => values::keys(&open(name)?, *null),
         Command::Del { name, key } => values::delete(&open(name)?, key),
+        Command::Datasets { name, json } => datasets::list(&open(name)?, *json),
+        Command::DropDataset { name, dataset } => datasets::remove(&open(name)?, dataset),
     }
 }
 

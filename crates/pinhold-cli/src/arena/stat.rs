@@ -10,7 +10,10 @@ use serde_json::{Value, json};
 use crate::output::{self, counted};
 
 /// Columns of text. The first is aligned left, and the others right.
-fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub(super) fn table<const N: usize>(
+    head: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
     let rows: Vec<_> = [head.map(String::from)].into_iter().chain(rows).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
     let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or(0));

@@ -16,7 +16,7 @@ use crate::{output, streams};
 const LARGE: u64 = 1 << 20;
 
 /// A key as one line of text that no other key has.
-fn escaped(key: &[u8]) -> String {
+pub(super) fn escaped(key: &[u8]) -> String {
     let mut text = String::new();
     for chunk in key.utf8_chunks() {
         for character in chunk.valid().chars() {

@@ -29,6 +29,26 @@ impl Folder {
 }
 
 #[test]
+fn lists_and_drops_datasets() {
+    let folder = Folder::new();
+    text(&mut folder.arena("create train --size 1m"));
+    assert_eq!(text(&mut folder.arena("datasets train")), "");
+    let arena = folder.open("train");
+    for key in ["a%2Fb/2/0", "a%2Fb/2/1", "a/1/0", "%1B/1/0"] {
+        arena.put(format!("py1.dataset:{key}"), [0; 100]).unwrap();
+    }
+    arena.put("a/1/0", "no sample").unwrap();
+
+    let listed = &json(&mut folder.arena("datasets train"))["datasets"];
+    assert_eq!(listed.as_array().unwrap().len(), 3);
+    assert_eq!(listed[2], serde_json::json!({ "name": "a/b", "samples": 2, "bytes": 200 }));
+    assert_says(&text(&mut folder.arena("datasets train")), r"\u{1b}");
+    assert_says(&text(&mut folder.arena("drop-dataset train a/b")), "2 samples");
+    assert_fails(&mut folder.arena("drop-dataset train a/b"), 1, "no dataset \"a/b\"");
+    assert_eq!(arena.key_count().unwrap(), 3);
+}
+
+#[test]
 fn creates_lists_shows_checks_and_removes() {
     let folder = Folder::new();
     assert_eq!(text(&mut folder.arena("ls")), "");
