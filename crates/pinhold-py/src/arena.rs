@@ -7,13 +7,13 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use pinhold::{Arena, ErrorKind, Handle};
+use pinhold::{Arena, Handle};
 use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::block::Block;
-use crate::error::{OrRaise, exception};
+use crate::error::OrRaise;
 use crate::memory::{Borrowed, View, lock};
 use crate::value::{self, Draft};
 use crate::{foreign, key, options};
@@ -111,6 +111,12 @@ impl Store {
         let folder = folder.map(foreign::path).transpose()?;
         let builder = folder.into_iter().fold(Arena::builder(name), |b, folder| b.folder(folder));
         py.detach(|| builder.remove()).or_raise()
+    }
+
+    /// The names of the arenas in `PINHOLD_DIR`, or else in `/dev/shm`, in order.
+    #[staticmethod]
+    fn list(py: Python<'_>) -> PyResult<Vec<String>> {
+        py.detach(Arena::list).or_raise()
     }
 
     /// The folder of the arena's file, if the arena has a name.
@@ -222,40 +228,18 @@ impl Store {
         self.store(key, &Draft::new(value)?, false)
     }
 
-    fn _add_pickled(&self, key: &Object<'_>, parts: Vec<Borrowed>) -> PyResult<bool> {
-        self.store(key, &Draft::pickled(parts), false)
-    }
-
     /// The different runs of `len` bytes that follow `prefix` in keys.
     fn _following(&self, py: Python<'_>, prefix: &[u8], len: usize) -> PyResult<BTreeSet<Vec<u8>>> {
         let run = |key: Vec<u8>| Some(key.strip_prefix(prefix)?.get(..len)?.to_vec());
         self.detached(py, |arena| arena.keys().filter_map(|key| key.map(run).transpose()).collect())
     }
 
-    fn _remove_prefixed(&self, py: Python<'_>, prefix: &[u8]) -> PyResult<()> {
+    /// Removes the keys that start with `prefix`, and counts them.
+    fn _remove_prefixed(&self, py: Python<'_>, prefix: &[u8]) -> PyResult<usize> {
         self.detached(py, |arena| {
-            arena.keys().try_for_each(|key| match key? {
-                key if key.starts_with(prefix) => arena.remove_key(key).map(drop),
-                _ => Ok(()),
-            })
+            let remove = |key: Vec<u8>| Ok(key.starts_with(prefix) && arena.remove_key(key)?);
+            arena.keys().map(|key| key.and_then(remove).map(usize::from)).sum()
         })
-    }
-
-    /// A view of a new, empty, frozen block.
-    fn _freeze(&self, py: Python<'_>) -> PyResult<View> {
-        self.detached(py, |arena| Ok(View(arena.alloc(0)?.freeze()?)))
-    }
-
-    /// A view of a frozen block, if any process still has one.
-    fn _view_frozen(&self, py: Python<'_>, handle: Borrowed) -> PyResult<Option<View>> {
-        let (arena, handle) = (self.arena()?, self::handle(&handle)?);
-        match py.detach(|| arena.view(handle)) {
-            Ok(view) => Ok(Some(View(view))),
-            Err(error) => match error.kind() {
-                ErrorKind::StaleHandle | ErrorKind::InvalidInput => Ok(None),
-                _ => Err(exception(&error)),
-            },
-        }
     }
 
     fn _reclaim(&self, py: Python<'_>) -> PyResult<()> {

@@ -37,6 +37,7 @@ type SetBaseObject = unsafe extern "C" fn(array: *mut PyObject, base: *mut PyObj
 pub struct NumPy {
     ndarray: Py<PyAny>,
     dtype: Py<PyAny>,
+    pub frombuffer: Py<PyAny>,
     new_from_descr: NewFromDescr,
     set_base_object: SetBaseObject,
     known_types: Mutex<Vec<KnownType>>,
@@ -75,6 +76,7 @@ impl NumPy {
         Ok(Self {
             ndarray: numpy.getattr("ndarray")?.unbind(),
             dtype: numpy.getattr("dtype")?.unbind(),
+            frombuffer: numpy.getattr("frombuffer")?.unbind(),
             new_from_descr,
             set_base_object,
             known_types: Mutex::default(),

@@ -13,7 +13,9 @@ use pinhold::Arena;
 use pyo3::exceptions::{PyBufferError, PyRuntimeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
+use crate::array::NumPy;
 use crate::error::OrRaise;
 use crate::memory::{lend, lock};
 
@@ -21,7 +23,10 @@ use crate::memory::{lend, lock};
 /// format.
 const UNKEPT_REQUEST: c_int = ffi::PyBUF_ANY_CONTIGUOUS | ffi::PyBUF_WRITABLE;
 
-/// Writable bytes in an arena, with the buffer protocol. They are freed with this object.
+/// DLPack's type of device and number of device for main memory.
+const DLPACK_CPU: (i32, i32) = (1, 0);
+
+/// Writable bytes in an arena, with the buffer protocol and DLPack. They are freed with this object.
 #[pyclass(frozen, module = "pinhold")]
 pub struct Block {
     len: usize,
@@ -117,6 +122,20 @@ impl Block {
         Err(pyo3::exceptions::PyTypeError::new_err(
             "cannot pickle a block: send block.export(), and pass that to Arena.claim.",
         ))
+    }
+
+    /// The bytes as a DLPack tensor of `uint8`. NumPy makes it, of an array that has a loan.
+    #[pyo3(signature = (**options))]
+    fn __dlpack__<'py>(
+        this: &Bound<'py, Self>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let array = NumPy::get(this.py())?.frombuffer.bind(this.py()).call1((this, "u1"))?;
+        array.call_method("__dlpack__", (), options)
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        DLPACK_CPU
     }
 
     unsafe fn __getbuffer__(

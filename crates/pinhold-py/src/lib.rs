@@ -14,8 +14,10 @@ mod options;
 
 mod arena;
 
+mod board;
 mod gather;
 mod lease;
+mod samples;
 
 use pyo3::prelude::*;
 
@@ -30,9 +32,11 @@ mod _native {
     use crate::{
         arena::{Keys, Store},
         block::Block,
+        board::Board,
         gather::Rows,
         lease::{Lease, Lessor},
         memory::View,
+        samples::{add_sample, census, get_sample, stamp_of},
     };
 
     /// Runs the `pinhold` command, and returns its exit code.

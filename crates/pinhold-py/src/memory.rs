@@ -75,12 +75,6 @@ pub struct View(pub pinhold::View);
 
 #[pymethods]
 impl View {
-    /// The handle of a frozen block.
-    #[getter]
-    fn handle(&self) -> Option<[u8; 16]> {
-        self.0.handle().map(pinhold::Handle::to_bytes)
-    }
-
     unsafe fn __getbuffer__(
         this: Bound<'_, Self>,
         request: *mut ffi::Py_buffer,

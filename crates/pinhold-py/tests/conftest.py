@@ -3,6 +3,7 @@ import tempfile
 import pytest
 
 import pinhold
+from support import Samples
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +18,11 @@ def folder(monkeypatch):
 def arena():
     with pinhold.Arena("test", size="16MiB") as arena:
         yield arena
+
+
+@pytest.fixture
+def samples(tmp_path):
+    return Samples(tmp_path / "log")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -98,6 +98,24 @@ class Samples:
         return loads
 
 
+class Made:
+    """Sample i is `make(i)`."""
+
+    def __init__(self, make, count=100):
+        self.make, self.count = make, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+class Batched(Made):
+    def __getitems__(self, indexes):
+        return [self[index] for index in indexes]
+
+
 def firsts(dataset):
     return [int(dataset[index][0][0]) for index in range(len(dataset))]
 

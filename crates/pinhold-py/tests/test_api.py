@@ -12,11 +12,14 @@ Arena.claim(self, /, handle)
 Arena.clear(self, /)
 Arena.close(self, /)
 Arena.counters(self, /)
+Arena.datasets(self)
+Arena.drop_dataset(self, name)
 Arena.folder
 Arena.get(self, key, /, default=None, *, copy=None)
 Arena.get_many(self, keys, /, default=None, *, copy=None)
 Arena.items(self)
 Arena.keys(self)
+Arena.list()
 Arena.name
 Arena.pop(self, key, default=...)
 Arena.popitem(self)
@@ -34,6 +37,8 @@ CachedDataset.arena
 CachedDataset.clear(self)
 CachedDataset.dataset
 CachedDataset.name
+CachedDataset.stats(self)
+CachedDataset.warm(self, *, workers=0, indexes=None, progress=True)
 """
 
 

@@ -176,6 +176,43 @@ def test_a_pickle_keeps_the_lock_timeout(name):
     assert pickle.loads(pickle.dumps(arena))._lock_timeout == 77
 
 
+def test_one_pickle_reaches_any_number_of_programs_and_costs_no_descriptors():
+    arena = Arena(size="1MiB")
+    arena["k"] = 7
+    descriptors = os.listdir("/proc/self/fd")
+    pickles = {pickle.dumps(arena) for _ in range(50)}
+    assert os.listdir("/proc/self/fd") == descriptors
+    script = f"import pickle; print(pickle.loads({pickles.pop()!r})['k'])"
+    assert [python(script), python(script)] == ["7", "7"]
+
+
+def test_a_pickle_keeps_an_arena_without_a_name_until_that_is_closed():
+    assert pickle.loads(pickle.dumps(Arena(size="2MiB"))).size == 2 << 20
+    with Arena(size="1MiB") as arena:
+        pickled = pickle.dumps(arena)
+    # The next arena gets the closed one's descriptor.
+    with Arena(size="1MiB"), pytest.raises(FileNotFoundError, match="has closed it"):
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("name", ["named", None])
+def test_an_arena_crosses_a_pipe_though_it_is_closed_or_removed_meanwhile(name):
+    arena, (inbox, outbox) = Arena(name, size="1MiB"), multiprocessing.Pipe()
+    arena["k"] = 7
+    outbox.send(arena)
+    if name:
+        Arena.remove(name)
+    else:
+        arena.close()
+    assert inbox.recv()["k"] == 7
+
+
+def test_list():
+    assert Arena.list() == []
+    Arena("b", size="1MiB"), Arena("a", size="1MiB"), Arena(size="1MiB")
+    assert Arena.list() == ["a", "b"]
+
+
 def test_a_pickle_never_opens_another_arena(arena):
     pickled = pickle.dumps(arena)
     Arena.remove("test")

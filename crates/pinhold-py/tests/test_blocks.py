@@ -108,3 +108,16 @@ def test_mistakes(arena):
         arena.alloc(1 << 40)
     with pytest.raises(TypeError, match="export"):
         pickle.dumps(arena.alloc(1))
+
+
+def test_dlpack_shares_the_bytes_and_keeps_the_block(arena):
+    block = arena.alloc(100)
+    array = np.from_dlpack(block)
+    memoryview(block)[:] = bytes(range(100))
+    assert (array.dtype, array.tolist()) == (np.uint8, list(range(100)))
+    with pytest.raises(BufferError):
+        block.export()
+    del array
+    block.free()
+    with pytest.raises(ValueError, match="exported or freed"):
+        np.from_dlpack(block)

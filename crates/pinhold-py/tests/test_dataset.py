@@ -14,25 +14,9 @@ import numpy as np
 import pytest
 
 from pinhold import Arena, CachedDataset
-from support import PATIENCE, Child, Samples, firsts, python
+from support import PATIENCE, Batched, Child, Made, Samples, firsts, python
 
 ALL = list(range(20))
-
-
-@pytest.fixture
-def samples(tmp_path):
-    return Samples(tmp_path / "log")
-
-
-class Made:
-    def __init__(self, make, count=100):
-        self.make, self.count = make, count
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        return self.make(index)
 
 
 @pytest.mark.parametrize("name", [None, "train"])
@@ -209,7 +193,10 @@ def seeded(seed=0):
     random.seed(seed)
     np.random.seed(seed)
     own, python_own, old = np.random.default_rng(0), random.Random(0), np.random.RandomState(0)
+    bits = (np.random.MT19937, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
+    others = {kind.__name__: np.random.Generator(kind(0)) for kind in bits}
     return {
+        **{name: lambda index, it=it: it.random(dtype="f4") for name, it in others.items()},
         "random": lambda index: random.random(),
         "numpy": lambda index: np.random.rand(2),
         "Generator": lambda index: own.random(2),
@@ -230,7 +217,7 @@ def test_a_random_dataset_gives_exactly_what_it_would_uncached(arena, kind):
     with pytest.warns(UserWarning, match="transform=") as caught:
         assert run(lambda dataset: CachedDataset(dataset, arena, name="a")) == run(lambda d: d)
     assert len(caught) == 1
-    assert not any(key.startswith(b"py1.dataset:") for key in arena)
+    assert len(arena) == (91 if kind == "only some" else 0)
 
 
 def test_randomness_from_elsewhere_stops_every_worker(arena):
@@ -293,23 +280,19 @@ def test_a_sample_that_cannot_be_pickled_is_passed_on(arena):
 
 
 def test_only_misses_go_to_the_datasets_own_getitems(arena):
-    class Batched(Made):
+    class Asked(Made):
         def __getitems__(self, indexes):
             asked.append(indexes)
             return [self[index] for index in indexes]
 
     asked = []
-    cached = CachedDataset(Batched(lambda index: index), arena, transform=str, check=False)
+    cached = CachedDataset(Asked(lambda index: index), arena, transform=str, check=False)
     batches = [cached.__getitems__(batch) for batch in ([1, 2], [3, 2, 4], [4, 1])]
     assert batches == [["1", "2"], ["3", "2", "4"], ["4", "1"]]
     assert asked == [[1, 2], [3, 4]]
 
 
 def test_a_random_sample_in_a_batch_is_never_cached(arena):
-    class Batched(Made):
-        def __getitems__(self, indexes):
-            return [self[index] for index in indexes]
-
     cached = CachedDataset(Batched(lambda index: random.random() if index == 20 else 0), arena)
     with pytest.warns(UserWarning, match="two different results"):
         assert cached.__getitems__(range(21)) != cached.__getitems__(range(21))

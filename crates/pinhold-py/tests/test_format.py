@@ -22,6 +22,19 @@ def test_a_named_datasets_keys(arena):
     assert list(arena) == [b"py1.dataset:a%2Fb/3/-1"]
 
 
+def test_a_stamp_follows_the_pickle_of_a_named_sample(arena):
+    CachedDataset([7], arena, name="a")[0]
+    stored = command("get", "py1.dataset:a/1/0")
+    assert stored == frame(2, b"\x80\x05K\x07." + stored[-25:-1] + b"!")
+
+
+def test_samples_without_a_stamp_are_used(arena):
+    for index in range(3):
+        command("put", f"py1.dataset:a/3/{index}", given=frame(2, pickle.dumps(index + 7, 5)))
+    cached = CachedDataset([7, 8, 9], arena, name="a")
+    assert (list(cached), cached.stats()["hits"]) == ([7, 8, 9], 3)
+
+
 ARRAY = np.arange(6, dtype="<u2").reshape(3, 2).T
 DESCRIPTION = b"\x02" + b"\x01\x00" + struct.pack("<2Q", 2, 3) + b"<u2"
 ITEMS = bytes([0, 0, 1, 0, 2, 0, 3, 0, 4, 0, 5, 0])

@@ -121,6 +121,15 @@ def test_images(through, mode):
     assert back.convert("RGBA").tobytes() == image.convert("RGBA").tobytes()
 
 
+def test_what_is_in_a_value_twice_comes_back_as_one(through):
+    image = Image.new("RGBA", (2, 2)).quantize(2)
+    tagged, notes = CUBE.view(Tagged), []
+    image.info["notes"] = tagged.notes = notes
+    back = through([CUBE, CUBE, image, image, tagged, notes], copy=True)
+    assert back[0] is back[1] and back[2] is back[3]
+    assert back[2].info["notes"] is back[4].notes is back[5]
+
+
 def test_a_memoryview_is_stored_as_its_bytes(arena):
     arena["k"] = memoryview(b"abcd")[::2]
     assert arena["k"] == b"ac"

@@ -10,11 +10,12 @@ from ._native import Block, __version__
 __all__ = ["Arena", "Block", "CachedDataset", "__version__"]
 
 # These need torch, so they are imported when they are first used, and `import *` leaves them out.
-_WITH_TORCH = {"Collate": "._collate", "DataLoader": "._loader"}
+_WITH_TORCH = {"Collate": "._collate", "DataLoader": "._loader", "NodeSampler": "._sampler"}
 
 if _TYPE_CHECKING:
     from ._collate import Collate as Collate
     from ._loader import DataLoader as DataLoader
+    from ._sampler import NodeSampler as NodeSampler
 else:
 
     def __getattr__(name: str) -> object:

@@ -3,10 +3,11 @@
 import os
 from collections.abc import ItemsView, Iterable, Iterator, MutableMapping, ValuesView
 from contextlib import suppress
-from multiprocessing.reduction import DupFd
+from multiprocessing.reduction import DupFd, ForkingPickler
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from . import _descriptors, _names
 from ._native import Store
 
 Key = str | bytes | int
@@ -119,6 +120,22 @@ class Arena(Store, MutableMapping[Key, Any]):
     def values(self) -> ValuesView[Any]:
         return _Values(self)
 
+    def datasets(self) -> dict[str, dict[str, int]]:
+        """The `samples` and `bytes` that `CachedDataset`s have stored under each name."""
+        found = _names.datasets(self, weighs=True).items()
+        return {name: {"samples": samples, "bytes": size} for name, (samples, size) in found}
+
+    def drop_dataset(self, name: str) -> int:
+        """Removes the samples that `CachedDataset`s have stored under a name, and counts them."""
+        if removed := self._remove_prefixed(_names.prefix_of(name)):
+            return removed
+        raise KeyError(f"cannot drop {name!r}: the arena has no such dataset. See datasets().")
+
+    def close(self, /) -> None:
+        """Leaves the arena. Arrays and blocks that came from it stay valid."""
+        _descriptors.let_go(self)
+        super().close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -136,10 +153,30 @@ class Arena(Store, MutableMapping[Key, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         descriptor = self._fileno()
-        if self.name is None:
-            return _adopt, (DupFd(descriptor), self._lock_timeout)
+        if not _has_name(self):
+            return _adopt, (_descriptors.keep(self), self._lock_timeout)
         owner = os.fstat(descriptor).st_uid
         return _reopen, (self.name, self.folder, owner, self._id, self._lock_timeout)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _reduce_for_one_process)
+
+
+def _has_name(arena: Arena) -> bool:
+    return arena.name is not None and os.fstat(arena._fileno()).st_nlink > 0
+
+
+def _reduce_for_one_process(arena: Arena) -> Any:
+    """What multiprocessing pickles is loaded once, so it can hand a descriptor over."""
+    if type(arena).__reduce__ is not Arena.__reduce__:
+        return arena.__reduce__()
+    if not _has_name(arena):
+        return _adopt, (DupFd(arena._fileno()), arena._lock_timeout)
+    return _reopen_or_adopt, (arena.__reduce__()[1], _descriptors.lend(arena._fileno()))
+
+
+ForkingPickler.register(Arena, _reduce_for_one_process)
 
 
 def _adopt(passed: Any, lock_timeout: float) -> Arena:
@@ -157,6 +194,14 @@ def _reopen(name: str, folder: Path, owner: int, identity: int, lock_timeout: fl
             f"cannot unpickle the arena {name!r}: it was removed, and another has its name now."
         )
     return arena
+
+
+def _reopen_or_adopt(arguments: tuple[Any, ...], lent: _descriptors.Lent) -> Arena:
+    """The name may be removed while a worker is starting."""
+    try:
+        return _reopen(*arguments)
+    except FileNotFoundError:
+        return _adopt(lent, lock_timeout=arguments[-1])
 
 
 def _present_items(arena: Arena) -> Iterator[tuple[Key, Any]]:

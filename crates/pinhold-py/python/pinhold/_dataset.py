@@ -1,37 +1,51 @@
 """A map-style dataset whose samples are kept in an arena."""
 
 import copy as copying
-import hashlib
-import os
+import operator
 import sys
-import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, Self
-from urllib.parse import quote
 
-import numpy as np
-
-from ._arena import ABSENT, Arena
-from ._job import Job
-from ._values import Writer, unpickle
-from ._watch import Fault, Load, Watch
-
-NAMED_PREFIX = b"py1.dataset:"
-MAX_NAME_LEN = 200
-# This key, after a job's prefix, tells every worker of the job to stop using the cache.
-STOP = b"stop"
-# A full arena searches itself before it refuses. The next store waits this many times as long.
-BACK_OFF = 20
+from . import _cache, _names, _warm
+from ._arena import Arena
+from ._cache import Cache
+from ._job import HITS, IS_STOPPED, MISSES, Job
+from ._native import Board, census
+from ._stamp import new_stamp
+from ._torch_base import DatasetOnceLoaded, join_torch
+from ._watch import Fault, Watch
 
 
 class MapStyle(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-class CachedDataset:
+class _NotForLoaders(partial[Any]):
+    """A bound method that is false, which torch's loader takes for one that is not there."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+class _WhereBatched:
+    """Makes `__getitems__` false unless it does more than index the dataset for each sample.
+
+    A loader that used it would pass by the `__getitem__` of a subclass, or of a wrapper that
+    forwards attributes.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
+
+    def __get__(self, cached: "CachedDataset | None", _: object = None) -> Callable[..., Any]:
+        if cached is None:
+            return self.method
+        return (partial if cached._loads_batches() else _NotForLoaders)(self.method, cached)
+
+
+class CachedDataset(DatasetOnceLoaded):
     """Loads each sample of a map-style dataset once, for all processes that share the arena.
 
     When the arena is full, further samples are loaded each time.
@@ -48,6 +62,10 @@ class CachedDataset:
 
     __module__ = "pinhold"
 
+    # A dataset without a name has no stamp, and nor has one that the first release pickled.
+    _stamp = b""
+    _local: Cache | None
+
     def __init__(
         self,
         dataset: MapStyle,
@@ -61,10 +79,11 @@ class CachedDataset:
         _check_arguments(dataset, arena, transform)
         self.transform = transform
         self._dataset, self._arena, self._copy, self._check = dataset, arena, copy, check
-        self._name, self._named = name, None if name is None else _prefix_of(name)
-        self._job = Job(arena)
-        is_empty = self._named is None or not arena._following(self._named, 0)
-        self._local: _Local | None = self._start(trusts_hits=is_empty)
+        self._name, self._named = name, None if name is None else _names.prefix_of(name)
+        self._start_job()
+        self._here().trust_own_samples()
+        if self._named is None and self._job.prefix is None:
+            self._here().name_others(b"")
 
     @property
     def dataset(self) -> Any:
@@ -82,65 +101,94 @@ class CachedDataset:
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        key = self._key(index)
-        load = partial(self._dataset.__getitem__, index)
-        sample = self._lookup(key, load)
-        if sample is ABSENT:
-            loaded, drew = self._load(load)
-            sample = self._admit(key, loaded, load, drew)
+        sample = self._here().sample(self._prefix(), index)
         return sample if self.transform is None else self.transform(sample)
 
+    @_WhereBatched
     def __getitems__(self, indexes: Sequence[Any]) -> Any:
         """What a DataLoader calls. Misses go to the dataset's own `__getitems__`, if it has one."""
-        load_many = getattr(self._dataset, "__getitems__", None)
-        if not load_many:
+        if not self._loads_batches():
             return [self[index] for index in indexes]
-
-        def load(index: Any) -> Any:
-            batch = load_many([index])
-            return batch[0] if isinstance(batch, list) and len(batch) == 1 else batch
-
-        keys = [self._key(index) for index in indexes]
-        loads = [partial(load, index) for index in indexes]
-        samples = list(map(self._lookup, keys, loads))
-        if missing := [at for at, sample in enumerate(samples) if sample is ABSENT]:
-            batch, drew = self._load(partial(load_many, [indexes[at] for at in missing]))
-            if not isinstance(batch, list) or len(batch) != len(missing):
-                if self.transform is not None:
-                    raise TypeError(f"cannot apply transform=: {Fault.BATCHES.value}")
-                self._stop(Fault.BATCHES)
-                return batch if len(missing) == len(indexes) else load_many(indexes)
-            for at, loaded in zip(missing, batch, strict=True):
-                samples[at] = self._admit(keys[at], loaded, loads[at], drew)
+        cache = self._here()
+        samples, are_samples = cache.batch(self._prefix(), indexes)
+        if not are_samples:
+            if self.transform is not None:
+                raise TypeError(f"cannot apply transform=: {Fault.BATCHES.value}")
+            cache.stop(Fault.BATCHES)
         return samples if self.transform is None else [self.transform(each) for each in samples]
+
+    def stats(self) -> dict[str, Any]:
+        """The job's `hits`, `misses` and `hit_rate` over all its workers, the `samples` that are
+        cached and their `bytes`, and whether a check has `stopped` the caching.
+
+        It reads every key of the arena, so call it once an epoch and not once a batch.
+        """
+        board, prefix = self._job.board, self._prefix()
+        hits, misses = board[HITS], board[MISSES]
+        # With the last `/` left for the census to find, all samples are in the group without label.
+        samples, size = (
+            census(self._arena, prefix[:-1], True).get(b"", (0, 0)) if prefix else (0, 0)
+        )
+        return {
+            "hits": hits,
+            "misses": misses,
+            "hit_rate": hits / max(hits + misses, 1),
+            "samples": samples,
+            "bytes": size,
+            "stopped": bool(board[IS_STOPPED]),
+        }
+
+    def warm(
+        self, *, workers: int = 0, indexes: Iterable[Any] | None = None, progress: bool = True
+    ) -> None:
+        """Loads the samples that are not cached yet. It warns and ends early if the arena fills.
+
+        Args:
+            workers: How many processes load them. With 0, this one does.
+            indexes: Which samples, if not all. A sampler will do.
+            progress: Whether to show a progress bar on the standard error.
+        """
+        if operator.index(workers) < 0:
+            raise ValueError(f"cannot warm with {workers} workers: give 0 or more.")
+        key_of = partial(_names.key_of, self._prefix())
+        wanted = range(len(self._dataset)) if indexes is None else indexes  # type: ignore[arg-type]
+        missing = [each for each in wanted if (key_of(each) or b"") not in self._arena]
+        title = f"Caching {self._name or type(self._dataset).__name__}" if progress else None
+        fill = _Filler(self)
+        if missing and not _warm.warm(fill, missing, workers, title):
+            why = "caching has stopped" if self._job.board[IS_STOPPED] else "the arena is full"
+            warnings.warn(f"pinhold.CachedDataset: warm() ended early: {why}.", stacklevel=2)
 
     def clear(self) -> None:
         """Removes this dataset's samples from the arena, and resumes caching if it had stopped."""
         for prefix in filter(None, (self._named, self._job.prefix)):
             self._arena._remove_prefixed(prefix)
-        self._local = self._start(trusts_hits=True)
+        self._job.reset()
+        self._local = None
+        self._here().trust_own_samples()
 
     def _batch_keys(self, indexes: Sequence[Any]) -> list[bytes] | None:
         """Where these samples are stored, or None if they must go through `__getitem__`."""
-        kind, local = type(self), self._here()
+        kind = type(self)
         if (
             self.transform is not None
             or kind.__getitem__ is not CachedDataset.__getitem__
             or kind.__getitems__ is not CachedDataset.__getitems__
             or set(map(type, indexes)) != {int}
-            or (local.watch and local.watch.doubts_hits())
-            or (first := self._key(0)) is None
+            or not self._here().may_be_read_natively()
+            or (prefix := self._prefix()) is None
         ):
             return None
-        with suppress(MemoryError):
-            if not self._is_stopped(local):
-                pattern = first[:-1].replace(b"%", b"%%") + b"%d"
-                return [pattern % index for index in indexes]
-        return None
+        pattern = prefix.replace(b"%", b"%%") + b"%d"
+        return [pattern % index for index in indexes]
+
+    def _trusts(self, pickles: Sequence[bytes]) -> bool:
+        """Whether the pickles that were found under the keys from `_batch_keys` may be used."""
+        return self._here().trusts(pickles)
 
     def _count_hits(self, count: int) -> None:
         """Counts samples that were read under the keys from `_batch_keys`."""
-        self._here().hits += count
+        self._job.board.add(HITS, count)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_local": None}
@@ -148,117 +196,61 @@ class CachedDataset:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A deep copy is made to be changed, so it is a job of its own."""
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copying.deepcopy(self.__getstate__() | {"_job": None}, memo))
-        twin._job = Job(self._arena)
+        twin.__dict__.update(copying.deepcopy(self.__getstate__() | {"_job": None}, memo))
+        twin._start_job()
         return twin
 
-    def _start(self, trusts_hits: bool) -> "_Local":
-        return _Local(Watch(self._dataset, trusts_hits) if self._check else None)
+    def _start_job(self) -> None:
+        self._job = Job(self._arena)
+        self._stamp = new_stamp(self._dataset) if self._named else b""
+        self._local = None
 
-    def _here(self) -> "_Local":
-        if self._local is None or self._local.process != os.getpid():
-            self._local = self._start(trusts_hits=False)
-        return self._local
+    def _here(self) -> Cache:
+        cache = self._local
+        if cache is None or cache.generation != _cache.generation:
+            cache = self._local = self._new_cache(self._job.board)
+        return cache
 
-    def _key(self, index: Any) -> bytes | None:
-        prefix, label = self._named or self._job.prefix, _label(index)
-        if prefix is None or label is None:
+    def _new_cache(self, counts: Board) -> Cache:
+        join_torch()
+        dataset, job = self._dataset, self._job
+        watch = Watch(dataset, job) if self._check else None
+        return Cache(dataset, self._arena, job, self._named, self._stamp, self._copy, watch, counts)
+
+    def _prefix(self) -> bytes | None:
+        if (start := self._named or self._job.prefix) is None:
             return None
         try:
-            return b"%b%d/%b" % (prefix, len(self), label)
+            return b"%b%d/" % (start, len(self))
         except (TypeError, NotImplementedError):  # A map-style dataset need not have a length.
-            return b"%b-/%b" % (prefix, label)
+            return start + b"-/"
 
-    def _is_stopped(self, local: "_Local") -> bool:
-        prefix = self._job.prefix
-        return local.is_stopped or (prefix is not None and prefix + STOP in self._arena)
-
-    def _lookup(self, key: bytes | None, load: Load) -> Any:
-        local = self._here()
-        try:
-            if key is None or self._is_stopped(local):
-                return ABSENT
-            sample = self._arena.get(key, ABSENT, copy=self._copy)
-        except MemoryError:  # The arena has no room for another reader or view.
-            return ABSENT
-        watch = local.watch
-        if (
-            sample is not ABSENT
-            and watch
-            and watch.doubts_hits()
-            and not watch.is_fresh(sample, load)
-        ):
-            self._stop(Fault.STALE)
-            return ABSENT
-        return sample
-
-    def _load(self, load: Load) -> tuple[Any, bool]:
-        """Loads, and says whether that moved a stream of random numbers."""
-        local = self._here()
-        return local.watch.observe(load) if local.watch else (load(), False)
-
-    def _admit(self, key: bytes | None, loaded: Any, load: Load, drew: bool) -> Any:
-        """Caches a sample if that is allowed, and returns it just as a later hit will."""
-        local, writer = self._here(), Writer()
-        try:
-            parts = writer.parts_of(loaded)
-            sample = unpickle(parts, self._copy)
-        except Exception as error:
-            local.warn(f"a sample is not cached, because it cannot be pickled: {error!r}")
-            return loaded
-        if writer.needs_gradients:
-            local.warn("a sample is not cached, because gradients could not flow back to it.")
-            return loaded
-        began = time.monotonic()
-        if key is None or began < local.full_until:
-            return sample
-        with suppress(MemoryError):
-            if self._is_stopped(local):
-                return sample
-        verdict = local.watch.judge_miss(parts, load, drew) if local.watch else True
-        if isinstance(verdict, Fault):
-            self._stop(verdict)
-        elif verdict:
-            began = time.monotonic()
-            try:
-                self._arena._add_pickled(key, parts)
-            except (MemoryError, TimeoutError):
-                now = time.monotonic()
-                local.full_until = now + BACK_OFF * (now - began)
-        return sample
-
-    def _stop(self, fault: Fault) -> None:
-        local = self._here()
-        local.is_stopped, local.watch = True, None
-        self._stop_workers()
-        # Stale samples may be right for the job that stored them. Random ones are right for no job.
-        if fault in (Fault.VARIES, Fault.DRAWS) and self._named:
-            with suppress(MemoryError, TimeoutError):
-                self._arena._remove_prefixed(self._named)
-            self._stop_workers()  # There may have been no room before.
-        local.warn(f"caching has stopped, because {fault.value}")
-
-    def _stop_workers(self) -> None:
-        with suppress(MemoryError, TimeoutError):
-            if self._job.prefix:
-                self._arena[self._job.prefix + STOP] = b""
+    def _loads_batches(self) -> bool:
+        kind = type(self)
+        is_passed_by = (
+            kind.__getitem__ is not CachedDataset.__getitem__
+            and kind.__getitems__ is CachedDataset.__getitems__
+        )
+        return not is_passed_by and bool(getattr(self._dataset, "__getitems__", None))
 
 
-class _Local:
-    """What one process knows. A worker starts afresh."""
+class _Filler:
+    """What `warm` runs in each process. Its loads do not count as the job's misses."""
 
-    def __init__(self, watch: Watch | None) -> None:
-        self.process = os.getpid()
-        self.watch = watch
-        self.is_stopped = False
-        self.full_until = 0.0
-        self.hits = 0
-        self.warned: set[str] = set()
+    def __init__(self, cached: CachedDataset) -> None:
+        self.cached = cached
+        self.cache: Cache | None = None
 
-    def warn(self, message: str) -> None:
-        if (topic := message.partition(":")[0]) not in self.warned:
-            self.warned.add(topic)
-            warnings.warn(f"pinhold.CachedDataset: {message}", stacklevel=2)
+    def __call__(self, indexes: list[Any]) -> bool:
+        if self.cache is None:
+            self.cache = self.cached._new_cache(Board())
+        cache, prefix = self.cache, self.cached._prefix()
+        if not getattr(cache.dataset, "__getitems__", None):
+            for index in indexes:
+                cache.sample(prefix, index)
+        elif not cache.batch(prefix, indexes)[1]:
+            cache.stop(Fault.BATCHES)
+        return not (prefix is None or cache.is_full or cache.job.board[IS_STOPPED])
 
 
 def _check_arguments(dataset: object, arena: object, transform: object) -> None:
@@ -270,24 +262,3 @@ def _check_arguments(dataset: object, arena: object, transform: object) -> None:
         raise TypeError(f"cannot cache in a {type(arena).__name__}: give a pinhold.Arena.")
     if transform is not None and not callable(transform):
         raise TypeError(f"cannot call transform=, which is a {type(transform).__name__}.")
-
-
-def _prefix_of(name: object) -> bytes:
-    if not isinstance(name, str):
-        raise TypeError(f"cannot use a name of type {type(name).__name__}: give a str.")
-    encoded = os.fsencode(name)
-    if not 0 < len(encoded) <= MAX_NAME_LEN:
-        raise ValueError(f"cannot use a name of {len(encoded)} bytes: give 1 to {MAX_NAME_LEN}.")
-    return NAMED_PREFIX + quote(encoded, safe="").encode() + b"/"
-
-
-def _label(index: Any) -> bytes | None:
-    """An index as the end of a key. Slices, lists and masks have none, and are not cached."""
-    if getattr(index, "ndim", None) == 0 and not isinstance(index, np.datetime64 | np.timedelta64):
-        index = index.item()
-    # What -1 means is the dataset's business, so it is cached apart from the last index.
-    if type(index) is int:
-        return b"%d" % index
-    if type(index) in (str, bytes):
-        return b"#" + hashlib.sha256(ascii(index).encode()).hexdigest().encode()
-    return None

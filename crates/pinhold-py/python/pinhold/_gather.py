@@ -59,9 +59,11 @@ class Gatherer:
             keys = cached._batch_keys(indexes)
             if not keys or (rows := Rows.find(cached.arena, keys)) is None:
                 return ABSENT
+            if not cached._trusts(pickles := rows.pickles()):
+                return ABSENT
             functions = {Part: partial(_stack, rows, allocate), **default_collate_fn_map}
             functions |= {kind: _strings for kind in (str, bytes) if kind in functions}
-            batch = collate(self._outlines_of(rows.pickles()), collate_fn_map=functions)
+            batch = collate(self._outlines_of(pickles), collate_fn_map=functions)
         except Exception:
             self._to_skip = BACK_OFF
             return ABSENT

@@ -1,11 +1,17 @@
 """torch tensors to bytes and back. torch is imported only once there is a tensor."""
 
+import ctypes
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
+
+# The process's memory, by address. Slicing this is several times as quick as any way that torch has
+# to reach a small tensor's bytes. Whoever slices it must keep the tensor.
+ADDRESSES = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 def is_ordinary(tensor: Any) -> bool:

@@ -4,11 +4,14 @@ The encoding is stored, and docs/python.md describes it. Stored pickles name thi
 members of `Reader`, so those keep their names and arguments for good.
 """
 
+import copyreg
 import io
+import operator
 import pickle
 import struct
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -68,6 +71,8 @@ class Writer(pickle.Pickler):
         super().__init__(self.file, protocol=5)
         self.parts: list[memoryview] = []
         self.needs_gradients = False
+        # The part of each tensor's memory so far, by its place. The parts keep that memory.
+        self.tensors: dict[tuple[int, int, str], int] = {}
 
     def parts_of(self, value: object) -> list[memoryview]:
         self.dump(value)
@@ -80,12 +85,14 @@ class Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return self.reduce_array(value)
-        # Neither package is imported here: a value of its types means that it is loaded.
+        # No package is imported here: a value of its types means that it is loaded.
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             self.needs_gradients |= value.requires_grad
             return self.reduce_tensor(value)
         if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
             return self.reduce_image(value)
+        if (arrow := sys.modules.get("pyarrow")) and type(value) is arrow.Buffer and value.is_cpu:
+            return arrow.py_buffer, (np.frombuffer(value, np.uint8),)
         return NotImplemented
 
     def reduce_array(self, array: NDArray[Any]) -> Any:
@@ -109,14 +116,30 @@ class Writer(pickle.Pickler):
         if kind is not base or vars(tensor):
             plain = base.as_subclass(tensor, base).detach()
             return Reader.tensor_subclass, (plain, kind, tensor.requires_grad, vars(tensor))
-        data, *layout = _tensors.take_apart(tensor)
-        return Reader.tensor, (self.add(data), *layout, tensor.requires_grad)
+        data, dtype, *layout = _tensors.take_apart(tensor)
+        place = np.frombuffer(data, np.uint8).ctypes.data, data.nbytes, dtype
+        if place not in self.tensors or not data.nbytes:
+            self.tensors[place] = self.add(data)
+        return Reader.tensor, (self.tensors[place], dtype, *layout, tensor.requires_grad)
 
     def reduce_image(self, image: Any) -> Any:
         """Pillow's own pickles lose a palette's transparency."""
         if image.mode != "P" or image.palette is None or image.palette.mode != "RGBA":
             return NotImplemented
-        return Reader.rgba_palette, (pickle.dumps(image, 5), bytes(image.getpalette("RGBA")))
+        put_palette = partial(sys.modules["PIL.Image"].Image.putpalette, rawmode="RGBA")
+        palette = bytes(image.getpalette("RGBA"))
+        return operator.getitem, ([_AsUsual(image)], 0), palette, None, None, put_palette
+
+
+class _AsUsual:
+    """Pickles as an object would by itself, in the same pickle as what it shares objects with."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make = copyreg._reconstructor  # type: ignore[attr-defined]
+        return make, (type(self.value), object, None), self.value.__getstate__()
 
 
 def pickles_like(kind: type, base: type) -> bool:
@@ -146,6 +169,8 @@ class Reader:
     def __init__(self, parts: Sequence[memoryview], copy: bool | None) -> None:
         self.parts = parts
         self.copy = copy
+        # The first tensor that was made of each part. Others of that part share its memory.
+        self.tensors: dict[int, Any] = {}
 
     def array(self, part: int, dtype: Any, shape: Shape, order: Shape) -> NDArray[Any]:
         if np.dtype(dtype).hasobject:
@@ -156,8 +181,12 @@ class Reader:
         return array if axes == list(range(len(order))) else array.transpose(axes)
 
     def tensor(self, part: int, dtype: str, shape: Shape, strides: Shape, grad: bool) -> Any:
-        make = _tensors.over if self.copy is False else _tensors.copy_of
-        return make(self.parts[part], dtype, shape, strides).requires_grad_(grad)
+        if part in self.tensors:
+            tensor = self.tensors[part].detach().as_strided_(shape, strides)
+        else:
+            make = _tensors.over if self.copy is False else _tensors.copy_of
+            tensor = self.tensors[part] = make(self.parts[part], dtype, shape, strides)
+        return tensor.requires_grad_(grad)
 
     @staticmethod
     def array_subclass(array: Any, kind: type, attributes: dict[str, Any]) -> Any:
@@ -174,6 +203,7 @@ class Reader:
 
     @staticmethod
     def rgba_palette(pickled: bytes, palette: bytes) -> Any:
+        """Only the first release wrote calls of this."""
         image = pickle.loads(pickled)
         image.putpalette(palette, "RGBA")
         return image
