@@ -1,7 +1,7 @@
 //! Checking every invariant of an arena, while its clients go on.
 
-use super::heap::{Survey, check_lists};
-use super::keys::Ledger;
+use super::heap::{Audit, check_lists};
+use super::keys::Inventory;
 use super::opened::Arena;
 use super::shared::{Client, Pace, Patience, check_clients};
 use crate::{Error, ErrorKind, Result};
@@ -23,12 +23,12 @@ impl Arena {
         check_clients(client).map_err(within("the table of clients".into()))?;
         // A repair that fails is a fault of the keys, and not of the first sub-pool.
         client.lock_keys(Patience::Full).map(drop).map_err(within("the keys".into()))?;
-        let (mut pace, mut ledger) = (Pace::default(), Ledger::default());
+        let (mut pace, mut inventory) = (Pace::default(), Inventory::default());
         for index in 0..client.geometry.sub_pools {
-            let checked = check_sub_pool(client, index, &mut pace, &mut ledger);
+            let checked = check_sub_pool(client, index, &mut pace, &mut inventory);
             checked.map_err(within(format!("sub-pool {index}")))?;
         }
-        ledger.check_keys(client, &mut pace).map_err(within("the keys".into()))
+        inventory.check_keys(client, &mut pace).map_err(within("the keys".into()))
     }
 }
 
@@ -36,13 +36,13 @@ fn check_sub_pool(
     client: Client<'_>,
     index: usize,
     pace: &mut Pace,
-    ledger: &mut Ledger,
+    inventory: &mut Inventory,
 ) -> Result<()> {
-    let mut survey = Survey::default();
+    let mut audit = Audit::default();
     let lock = || Ok((client.lock_keys(Patience::Full)?, client.heap(index, Patience::Full)?));
     pace.run(lock, |(writer, heap)| {
-        survey.step(heap, |spot, state| ledger.note(writer, spot.offset, state))
+        audit.step(heap, |spot, state| inventory.note(writer, spot.offset, state))
     })?;
-    let rings = survey.rings();
+    let rings = audit.rings();
     check_lists(&client.heap(index, Patience::Full)?, &rings)
 }

@@ -3,23 +3,13 @@
 use std::mem::ManuallyDrop;
 
 use super::block::Block;
-use super::format::{LINE, PAGE};
-use super::keys::{Entry, Found, Insertion, LockedKeys, MAX_KEY_LEN, check_key};
+use super::keys::{Found, LockedKeys, MAX_KEY_LEN, check_key};
 use super::opened::Arena;
 use super::process::{ClientThread, outlast_fork};
-use super::room::Home;
 use super::shared::{Client, Patience};
+use super::store::{Terms, after_change};
 use super::view::View;
-use crate::runtime::callback::say;
-use crate::{Error, Rejected, Result};
-
-/// Up to this length a value's block is made with room for its key. Beyond it, that room could
-/// cost far more than a block for the key alone.
-const SMALL: usize = 1024;
-
-/// What is shown a new entry once, with no lock held, before the entry can be in the index. A
-/// hazard that it takes protects the value from the start. Its error is the put's.
-type Preview<'a> = Option<&'a mut dyn FnMut(&Entry<'_>) -> Result<()>>;
+use crate::{Rejected, Result};
 
 impl Arena {
     /// The length of the longest key, in bytes.
@@ -75,19 +65,21 @@ impl Arena {
     /// In a full arena it evicts, or fails with [`Exhausted`](crate::ErrorKind::Exhausted) and
     /// changes nothing, as [`WhenFull`](super::WhenFull) says.
     pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
-        self.store(key.as_ref(), value.as_ref(), true, None).map(drop)
+        self.store_copy(key.as_ref(), value.as_ref(), Terms { replace: true, ..Terms::default() })
+            .map(drop)
     }
 
     /// Stores a copy of `value` unless the key has one, and says whether it did.
     pub fn put_if_absent(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<bool> {
         Ok(!self.contains(key.as_ref())?
-            && self.store(key.as_ref(), value.as_ref(), false, None)?)
+            && self.store_copy(key.as_ref(), value.as_ref(), Terms::default())?)
     }
 
     /// Makes a block of this `Arena` the value of a key, with no copy. Otherwise it is like
     /// [`Arena::put`].
     pub fn publish(&self, key: impl AsRef<[u8]>, block: Block) -> Result<(), Rejected<Block>> {
-        self.publish_block(key.as_ref(), block, true, None).map(drop)
+        self.publish_block(key.as_ref(), block, Terms { replace: true, ..Terms::default() })
+            .map(drop)
     }
 
     /// Publishes a block unless the key has a value, and says whether it did. If not, the block
@@ -97,98 +89,7 @@ impl Arena {
         key: impl AsRef<[u8]>,
         block: Block,
     ) -> Result<bool, Rejected<Block>> {
-        self.publish_block(key.as_ref(), block, false, None)
-    }
-
-    pub(super) fn store(
-        &self,
-        key: &[u8],
-        value: &[u8],
-        replace: bool,
-        preview: Preview<'_>,
-    ) -> Result<bool> {
-        check_key(key)?;
-        let together = Entry::block_len(value.len(), key.len());
-        let mut block = self.alloc(if together <= SMALL { together } else { value.len() })?;
-        block[..value.len()].copy_from_slice(value);
-        let is_stored = self.enter(key, &block, value.len(), replace, preview)?;
-        if is_stored {
-            block.disown();
-        }
-        Ok(is_stored)
-    }
-
-    pub(super) fn publish_block(
-        &self,
-        key: &[u8],
-        block: Block,
-        replace: bool,
-        preview: Preview<'_>,
-    ) -> Result<bool, Rejected<Block>> {
-        match check_key(key).and_then(|()| self.enter(key, &block, block.len(), replace, preview)) {
-            Ok(true) => {
-                block.disown();
-                Ok(true)
-            }
-            Ok(false) => Ok(false),
-            Err(error) => Err(Rejected::new(error, block)),
-        }
-    }
-
-    /// Makes the first `len` bytes of a block a key's value. After `Ok(true)` the block is the
-    /// arena's.
-    fn enter(
-        &self,
-        key: &[u8],
-        block: &Block,
-        len: usize,
-        replace: bool,
-        preview: Preview<'_>,
-    ) -> Result<bool> {
-        if !std::ptr::eq(block.member(), self.member()) {
-            return Err(Error::invalid(
-                "cannot publish the block: it came from another arena, or from another opening of \
-                 this one. Allocate it here, or export it and claim it here.",
-            ));
-        }
-        let (client, spot) = block.owned()?;
-        let together = Entry::block_len(len, key.len());
-        let apart = (together > spot.capacity).then(|| self.alloc(Entry::block_len(0, key.len())));
-        let apart = apart.transpose()?;
-        let end = apart.as_ref().map_or(spot.offset + together, |own| own.offset() + own.len());
-        let value = spot.offset..spot.offset + len;
-        // SAFETY: the entry goes into spare room of `block`, or into a block of its own.
-        let entry = unsafe { Entry::write(client.segment, end, key, value, apart.is_some()) }?;
-        preview.map(|preview| preview(&entry)).transpose()?;
-
-        let mut page: Option<Block> = None;
-        loop {
-            let writer = client.lock_keys(Patience::Full)?;
-            match (writer.insert(&entry, replace)?, page.take()) {
-                (Insertion::Done, _) => {
-                    apart.into_iter().for_each(Block::disown);
-                    tidy(&writer);
-                    return Ok(true);
-                }
-                (Insertion::Present, _) => return Ok(false),
-                (Insertion::NeedsPage, Some(page)) => {
-                    writer.split(key, page.offset())?;
-                    page.disown();
-                }
-                (Insertion::NeedsPage, None) => {
-                    // Finding room may need this lock.
-                    drop(writer);
-                    page = Some(self.index_page()?);
-                }
-            }
-        }
-    }
-
-    /// A page for the index. It comes from the end of the arena, because it cannot be evicted.
-    fn index_page(&self) -> Result<Block> {
-        let mut shape = self.shape(PAGE, LINE)?;
-        shape.from_end = true;
-        self.allocate(shape, Some(Home::only(self.geometry().sub_pools - 1)))
+        self.publish_block(key.as_ref(), block, Terms::default())
     }
 
     fn lock_keys(&self) -> Result<LockedKeys<'_>> {
@@ -203,7 +104,7 @@ impl Arena {
         let writer = self.lock_keys()?;
         let Some((slot, entry)) = writer.lookup(key.as_ref())? else { return Ok(false) };
         writer.unlink(slot, &entry);
-        tidy(&writer);
+        after_change(writer.tidy());
         Ok(true)
     }
 
@@ -230,13 +131,6 @@ impl Arena {
     /// stored or removed meanwhile come once or not at all.
     pub fn keys(&self) -> Keys {
         Keys { arena: self.clone(), cursor: Some(0), ready: Vec::new() }
-    }
-}
-
-/// Collects after a change. The change has been made, so an error here is only logged.
-fn tidy(writer: &LockedKeys<'_>) {
-    if let Err(error) = writer.tidy() {
-        say!(Error, "cannot free removed values: {error}");
     }
 }
 

@@ -31,6 +31,8 @@ mod heap;
 mod keys;
 
 mod file;
+mod reclaim;
+
 mod room;
 
 mod process;
@@ -44,12 +46,15 @@ mod block;
 
 mod transfer;
 
+mod store;
+
 mod attach;
 mod builder;
 mod check;
 mod counters;
 mod map;
 
+mod sparing;
 mod stats;
 
 mod batch;
@@ -69,6 +74,8 @@ pub use handle::Handle;
 pub use map::Keys;
 // With a glob, `api/rust.txt` names `Arena` by this module and not by the crate's root.
 pub use opened::*;
+#[doc(hidden)]
+pub use sparing::Sparing;
 pub use stats::{ArenaStats, ClientStats, SubPoolStats};
 pub use transfer::Request;
 pub use view::View;

@@ -1,10 +1,10 @@
-//! Finding room for a block: near first, then anywhere, then in what can be taken back.
+//! Finding room for a block: near first, then anywhere, then in what can be taken back or evicted.
 
 use std::ops::Range;
 
-use super::format::{Geometry, PAGE, flag};
+use super::format::{Geometry, flag};
 use super::heap::Shape;
-use super::keys::Clearing;
+use super::keys::{Eviction, Purpose, Survey};
 use super::shared::{Client, Patience, unless_busy};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
@@ -32,64 +32,104 @@ impl Home {
     }
 }
 
-/// How often an allocation tries again after finding a free run. Another client may take the run
-/// first, or this block may be unable to use it.
-const IDLE_ROUNDS: usize = 32;
-
-/// What one allocation has done about eviction so far.
-#[derive(Default)]
-struct Effort {
-    /// The bytes of the oldest entries that were evicted.
-    evicted: usize,
-    /// How often a run was found that had nothing to evict.
-    idle_rounds: usize,
-}
+/// How often an allocation chooses another place after a reader or a writer got there first.
+const ATTEMPTS: usize = 256;
 
 impl Client<'_> {
     /// Makes a block that this client owns, and returns its offset.
     #[inline]
-    pub(crate) fn allocate(self, shape: Shape, home: &Home) -> Result<usize> {
+    pub(crate) fn allocate(
+        self,
+        shape: Shape,
+        home: &Home,
+        purpose: &Purpose<'_>,
+    ) -> Result<usize> {
         if let Some(heap) = unless_busy(self.heap(home.sub_pool, Patience::Brief))?
             && let Some(offset) = heap.take(shape)?
         {
             return Ok(offset);
         }
-        self.allocate_anywhere(shape, home)
+        self.allocate_anywhere(shape, home, purpose)
     }
 
     #[cold]
-    fn allocate_anywhere(self, mut shape: Shape, home: &Home) -> Result<usize> {
-        if let Some(Some(offset)) = unless_busy(self.search(shape, home, Patience::Brief))? {
+    fn allocate_anywhere(
+        self,
+        mut shape: Shape,
+        home: &Home,
+        purpose: &Purpose<'_>,
+    ) -> Result<usize> {
+        if self.may_have_room(shape)
+            && let Some(offset) = self.take_free(shape, home)?
+        {
             return Ok(offset);
         }
         shape.thorough = true;
-        let mut effort = Effort::default();
-        loop {
-            if self.reclaim(Patience::Brief).is_ok()
-                && let Some(found) = unless_busy(self.search(shape, home, Patience::Brief))?
-            {
-                if let Some(offset) = found {
-                    return Ok(offset);
-                }
-            } else if let Some(offset) = self.search_patiently(shape, home)? {
-                return Ok(offset);
-            }
-            if !self.geometry.has(flag::EVICT) {
-                return Err(self.full(shape));
-            }
-            if !self.evict_for(shape, &mut effort)? {
-                // Another client may have made room that is less than a whole run.
-                return self.search(shape, home, Patience::Full)?.ok_or_else(|| self.full(shape));
+        let found = match self.geometry.has(flag::EVICT) {
+            true => self.evict_until_room(shape, home, purpose)?,
+            false => self.last_resort(shape, home)?,
+        };
+        found.ok_or_else(|| self.full(shape))
+    }
+
+    /// Makes a block if there is free room in a sub-pool that is not busy.
+    pub(crate) fn take_free(self, shape: Shape, home: &Home) -> Result<Option<usize>> {
+        unless_busy(self.search(shape, home, Patience::Brief)).map(Option::flatten)
+    }
+
+    /// Searches in all that can be taken back. It waits for a busy sub-pool only if no other has
+    /// room.
+    fn last_resort(self, shape: Shape, home: &Home) -> Result<Option<usize>> {
+        let is_reclaimed = self.reclaim_before_refusal(Patience::Brief).is_ok();
+        match unless_busy(self.search(shape, home, Patience::Brief))? {
+            Some(found) if is_reclaimed || found.is_some() => Ok(found),
+            _ => {
+                self.reclaim_before_refusal(Patience::Full)?;
+                self.search(shape, home, Patience::Full)
             }
         }
     }
 
-    /// Searches after a lock was busy: first in what was reclaimed without it, then by waiting.
-    fn search_patiently(self, shape: Shape, home: &Home) -> Result<Option<usize>> {
-        if let Some(Some(offset)) = unless_busy(self.search(shape, home, Patience::Brief))? {
-            return Ok(Some(offset));
+    fn evict_until_room(
+        self,
+        shape: Shape,
+        home: &Home,
+        purpose: &Purpose<'_>,
+    ) -> Result<Option<usize>> {
+        let mut lead = None;
+        for _ in 0..ATTEMPTS {
+            let keys = self.lock_keys(Patience::Full)?;
+            self.reclaim_before_eviction(&keys)?;
+            let eviction = match unless_busy(self.search(shape, home, Patience::Brief))? {
+                Some(None) => keys.evict_for(shape, purpose, lead.take())?,
+                Some(found) => return Ok(found),
+                None => {
+                    // The busy sub-pool may have room. Other writers need not wait for it too.
+                    drop(keys);
+                    match self.search(shape, home, Patience::Full)? {
+                        None => continue,
+                        found => return Ok(found),
+                    }
+                }
+            };
+            drop(keys);
+            let may_find_more = match eviction {
+                Eviction::Made(offset) => return Ok(Some(offset)),
+                Eviction::Lost => continue,
+                // An arena that is full of spared keys would take a lap for every refusal.
+                Eviction::NoPlace => purpose.spared.is_none(),
+                Eviction::Pointless => false,
+            };
+            if let Some(offset) = self.last_resort(shape, home)? {
+                return Ok(Some(offset));
+            }
+            let lap = || Survey::new(self.segment, shape, &self.protected(), None).lap();
+            lead = may_find_more.then(lap).flatten();
+            if lead.is_none() {
+                break;
+            }
         }
-        self.reclaim(Patience::Full)?;
+        // Another client may have made room that is less than a whole place.
         self.search(shape, home, Patience::Full)
     }
 
@@ -133,47 +173,6 @@ impl Client<'_> {
             }
         }
         outcome.and_then(|()| self.take_spanning(shape, across, patience))
-    }
-
-    /// Takes back all that nobody uses. It does what it can before it reports a busy lock.
-    pub(crate) fn reclaim(self, patience: Patience) -> Result<()> {
-        let mut outcome = self.bury_dead(patience);
-        let keys = &self.header().writer;
-        if keys.retired.get() != 0 || keys.lock.get() != 0 || self.depth() > 0 {
-            outcome =
-                outcome.and(self.lock_keys(patience).and_then(|writer| writer.collect_garbage()));
-        }
-        for lane in self.used_lanes() {
-            // A busy sub-pool is not reported here, because its sweep below fails too.
-            self.clear_shelves(lane, patience)?;
-        }
-        for sub_pool in 0..self.geometry.sub_pools {
-            outcome = outcome.and(self.heap(sub_pool, patience).and_then(|heap| heap.sweep(true)));
-        }
-        outcome
-    }
-
-    /// Evicts some entries if that could help, and says whether to look for room again.
-    fn evict_for(self, shape: Shape, effort: &mut Effort) -> Result<bool> {
-        let (writer, needed) = (self.lock_keys(Patience::Full)?, shape.run() as usize * PAGE);
-        let batch = needed.max(self.geometry.size / 1024);
-        // The oldest entries may lie too far apart to make room for this block, and readers may
-        // use every entry before the hand comes to it.
-        if needed <= self.geometry.size / 16
-            && effort.evicted < 4 * batch
-            && let bytes @ 1.. = writer.evict_oldest(batch)?
-        {
-            effort.evicted += bytes;
-            return Ok(true);
-        }
-        Ok(match writer.evict_run(shape.run())? {
-            Clearing::Changed => true,
-            Clearing::Needless => {
-                effort.idle_rounds += 1;
-                effort.idle_rounds < IDLE_ROUNDS
-            }
-            Clearing::Impossible => false,
-        })
     }
 
     fn full(self, shape: Shape) -> Error {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::counters::ArenaCounters;
 use super::format::{BlockState, ClientId, Geometry, Kind, PAGE, flag};
-use super::heap::{Spot, Step, Walk};
+use super::heap::{Spot, Stride, Walk};
 use super::opened::Arena;
 use super::shared::{Client, Pace, Patience, hazard_seat};
 use crate::Result;
@@ -235,11 +235,11 @@ impl<'a> Count<'a> {
         pace.run(lock, |heap| {
             let Some(step) = walk.next(heap)? else { return Ok(None) };
             let free_pages = match step {
-                Step::Extent(extent) => {
+                Stride::Extent(extent) => {
                     heap.blocks_in(extent)?.for_each(|(spot, state)| self.block(spot, state));
                     if extent.state.kind() == Kind::Free { extent.pages } else { 0 }
                 }
-                Step::Passed { free } => free,
+                Stride::Passed { free } => free,
             };
             let free = free_pages as usize * PAGE;
             self.run = if free == 0 { 0 } else { self.run + free };

@@ -6,6 +6,7 @@ use super::block::Block;
 use super::format::{Class, Kind, LINE, MAX_ALIGN, PAGE};
 use super::handle::Handle;
 use super::heap::{Shape, Spot};
+use super::keys::Purpose;
 use super::opened::Arena;
 use super::process::outlast_fork;
 use super::room::Home;
@@ -51,7 +52,7 @@ impl Request<'_> {
         let class = shape.class().filter(|_| home.is_none() && align <= PAGE);
         match class.and_then(|class| arena.take_idle(class, len)) {
             Some(block) => Ok(block),
-            None => arena.allocate(shape, home),
+            None => arena.allocate(shape, home, &Purpose::default()),
         }
     }
 }
@@ -84,7 +85,16 @@ impl Arena {
 
     #[inline(never)]
     fn alloc_slowly(&self, len: usize) -> Result<Block> {
-        self.allocate(self.shape(len, LINE)?, None)
+        self.allocate(self.shape(len, LINE)?, None, &Purpose::default())
+    }
+
+    /// Allocates a block that will be a value or a key.
+    #[inline]
+    pub(super) fn alloc_for(&self, shape: Shape, purpose: &Purpose<'_>) -> Result<Block> {
+        match shape.class().and_then(|class| self.take_idle(class, shape.len)) {
+            Some(block) => Ok(block),
+            None => self.allocate(shape, None, purpose),
+        }
     }
 
     #[inline]
@@ -105,10 +115,15 @@ impl Arena {
 
     /// Allocates from `home`, or else from the calling thread's.
     #[inline]
-    pub(super) fn allocate(&self, shape: Shape, home: Option<Home>) -> Result<Block> {
+    pub(super) fn allocate(
+        &self,
+        shape: Shape,
+        home: Option<Home>,
+        purpose: &Purpose<'_>,
+    ) -> Result<Block> {
         self.member().with_thread(|client, thread| {
             let home = home.map_or_else(|| thread.home(client, shape), Ok)?;
-            let offset = client.allocate(shape, &home)?;
+            let offset = client.allocate(shape, &home, purpose)?;
             let class = self.shelf_for(offset, shape.class());
             // SAFETY: the block was just made for this client, inside a sub-pool.
             Ok(unsafe { Block::new(self.member, thread, offset, shape.len, class) })

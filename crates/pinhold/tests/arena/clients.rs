@@ -4,6 +4,7 @@ use std::mem::forget;
 use std::thread;
 use std::time::Duration;
 
+use pinhold::arena::WhenFull;
 use pinhold::{Arena, ErrorKind};
 use pinhold_testkit::{alone, skip};
 
@@ -43,6 +44,51 @@ fn what_the_dead_had_comes_back_and_what_the_living_have_does_not() {
             child.kill();
         }
         assert_all_free(&arena);
+    });
+}
+
+#[test]
+fn what_the_dead_had_comes_back_before_anything_is_evicted() {
+    alone(|| {
+        let builder = Arena::anonymous().size(4 * MIB).nodes([0]).when_full(WhenFull::Evict);
+        let arena = builder.create().unwrap();
+        let mut child = Child::ready(|line| {
+            hoard(&arena);
+            line.linger();
+        });
+        child.kill();
+        (0..50u8).for_each(|key| arena.put([key], pattern(1, 64 * KIB)).unwrap());
+        assert_eq!(arena.stats().unwrap().evictions(), 0);
+    });
+}
+
+#[test]
+fn a_newcomer_that_meets_one_dead_client_buries_all() {
+    alone(|| {
+        let arena = anonymous(16 * MIB);
+        let mut child = Child::ready(|line| {
+            (0..100).for_each(|_| forget(Arena::from_fd(&arena).unwrap().alloc(64)));
+            line.linger();
+        });
+        child.kill();
+        assert_eq!(Arena::from_fd(&arena).unwrap().stats().unwrap().clients().len(), 2);
+    });
+}
+
+/// With this many clients, each refusal but the first falls into the pause after a round.
+#[test]
+fn an_idle_block_is_found_right_after_a_refusal() {
+    alone(|| {
+        let arena = anonymous(16 * MIB);
+        let _crowd = Vec::from_iter((0..300).map(|_| Arena::from_fd(&arena).unwrap()));
+        let other = settled(&arena);
+        let mut blocks = Vec::from_iter(std::iter::from_fn(|| other.alloc(4096).ok()));
+        let mut taken = Vec::new();
+        for _ in 0..200 {
+            assert_fails(arena.alloc(4096), ErrorKind::Exhausted, "no free run");
+            blocks.pop();
+            taken.push(arena.alloc(4096).unwrap());
+        }
     });
 }
 

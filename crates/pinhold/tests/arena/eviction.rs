@@ -35,7 +35,9 @@ fn the_least_recently_used_go_first() {
                 assert_filled(&arena.get(key.to_le_bytes()).unwrap().expect("it is hot"), key);
             }
         }
-        assert_eq!(present(&arena, hot..15 * hot), 0);
+        // The order is approximate: the hand may pass a few old values, which go in its next lap.
+        assert_eq!(present(&arena, hot..9 * hot), 0);
+        assert!(present(&arena, hot..18 * hot) < room / 20);
         assert_eq!(present(&arena, 24 * hot..30 * hot), 6 * hot);
         let stats = arena.stats().unwrap();
         assert!(stats.keys() as u64 > room / 10 * 9, "{} of {room}", stats.keys());
@@ -65,7 +67,7 @@ fn a_large_value_pushes_out_little_more_than_its_size() {
     for (key, len) in [(10_000, 300 * KIB), (10_001, 2 * MIB)] {
         let before = arena.key_count().unwrap();
         put(&arena, key..key + 1, len);
-        assert!((before - arena.key_count().unwrap()) * 3000 <= len + 5 * 300 * KIB);
+        assert!((before - arena.key_count().unwrap()) * 3000 <= len + 32 * KIB);
     }
 }
 
@@ -78,6 +80,119 @@ fn a_value_that_cannot_fit_evicts_nothing() {
         assert_fails(arena.put("large", vec![0; len]), ErrorKind::Exhausted, "larger arena");
     }
     assert_eq!(present(&arena, 0..30), 30);
+}
+
+#[test]
+fn a_put_evicts_little_more_than_it_needs() {
+    // The keys of values of 4 KiB have blocks of their own, and take their values with them.
+    for (small, taken) in [(100, 208), (4096, 4096), (20_000, 20_480)] {
+        let (arena, mut random) = (evicting((small * 4096).clamp(4 * MIB, 16 * MIB)), Random(2));
+        let count = (2 * arena.capacity() / taken) as u64;
+        for key in 0..count {
+            put(&arena, key..key + 1, small);
+            let earlier = key.saturating_sub(random.below(count as usize / 2) as u64);
+            arena.get(earlier.to_le_bytes()).unwrap();
+        }
+        let before = arena.key_count().unwrap();
+        let lens = [(); 20].map(|()| random.size(small.max(4096), 300 * KIB));
+        (count..).zip(lens).for_each(|(key, len)| put(&arena, key..key + 1, len));
+        let evicted = (before + lens.len() - arena.key_count().unwrap()) * taken;
+        let times = evicted as f64 / lens.iter().sum::<usize>() as f64;
+        assert!((0.8..1.25).contains(&times), "{times} among values of {small} bytes");
+    }
+}
+
+#[test]
+fn a_put_that_views_leave_no_run_for_evicts_nothing() {
+    let arena = evicting(16 * MIB);
+    put(&arena, 0..400, 60_000);
+    let mut views: Vec<_> = arena.keys().map(|key| arena.get(key.unwrap()).unwrap()).collect();
+    views.sort_by_key(|view| view.as_ref().unwrap().offset());
+    let (count, mut views) = (views.len(), Vec::from_iter(views.into_iter().step_by(10)));
+    assert_fails(arena.put("large", vec![0; 900_000]), ErrorKind::Exhausted, "drop views");
+    assert_eq!(arena.key_count().unwrap(), count);
+    views.remove(3);
+    arena.put("large", vec![0; 900_000]).unwrap();
+}
+
+/// A put may need three blocks: for its value, for its key, and for the index.
+#[test]
+fn with_one_value_unread_a_put_succeeds_or_evicts_nothing() {
+    for key_len in [8, 300, 4000] {
+        let (arena, mut views, mut failures) = (evicting(2 * MIB), Vec::new(), 0);
+        let key = |number: u64, len: usize| [&number.to_le_bytes()[..], &vec![0; len - 8]].concat();
+        while arena.put(key(views.len() as u64, 8), [0; 4096]).is_ok() {
+            views.push(arena.get(key(views.len() as u64, 8)).unwrap());
+        }
+        for (number, view) in (1 << 32..).zip(&mut views) {
+            *view = None;
+            let evictions = arena.stats().unwrap().evictions();
+            if arena.put(key(number, key_len), [0; 4096]).is_err() {
+                assert_eq!(arena.stats().unwrap().evictions(), evictions);
+                failures += 1;
+            }
+            *view = arena.get(key(number, key_len)).unwrap();
+        }
+        assert!(failures < views.len() * 2 / 3 && (key_len > 8 || failures < 9), "{failures}");
+    }
+}
+
+#[test]
+fn large_values_get_their_share_after_small_ones() {
+    let (arena, mut random) = (evicting(8 * MIB), Random(3));
+    let hits = |key: u64, len| {
+        let hit = arena.get(key.to_le_bytes()).unwrap().is_some();
+        hit || (put(&arena, key..key + 1, len), false).1
+    };
+    put(&arena, 0..45_000, 100);
+    let mut step = |_| {
+        (0..45_000).step_by(50).for_each(|key| _ = hits(key, 100));
+        (0..5).filter(|_| hits(1 << 40 | random.below(25) as u64, 100_000)).count()
+    };
+    let hit: usize =
+        (0..60).map(&mut step).enumerate().filter(|it| it.0 >= 40).map(|it| it.1).sum();
+    assert!(hit >= 90, "{hit} of 100");
+}
+
+#[test]
+fn small_values_get_their_share_after_large_ones() {
+    let arena = evicting(8 * MIB);
+    put(&arena, 0..20, 600_000);
+    put(&arena, 100..25_000, 100);
+    assert!(present(&arena, 100..25_000) > 24_000);
+}
+
+#[test]
+fn spared_keys_push_out_others_and_never_their_own() {
+    for len in [700, 4096, 50_000] {
+        let (arena, value) = (evicting(4 * MIB), pattern(1, len));
+        put(&arena, 0..1500, 3000);
+        let key = |number: usize| format!("own/{number}");
+        let spare = |number| arena.sparing(b"own/").put_if_absent(key(number).as_bytes(), &value);
+        let tries = 2 * arena.capacity() / len;
+        let stored: Vec<_> = (0..tries).filter(|&number| spare(number).is_ok()).collect();
+        assert!(stored.iter().all(|&number| arena.contains(key(number)).unwrap()));
+        assert!((tries * 2 / 5..tries / 2).contains(&stored.len()), "{} of {tries}", stored.len());
+        put(&arena, 0..1, len);
+        assert_all_free(&arena);
+    }
+}
+
+#[test]
+fn many_views_make_eviction_work_ahead_but_only_on_old_values() {
+    let arena = evicting(8 * MIB);
+    put(&arena, 0..4000, 3000);
+    let views = Vec::from_iter((0..5000).map(|_| arena.get(3999u64.to_le_bytes()).unwrap()));
+    let evicted = |key: u64| {
+        let before = arena.key_count().unwrap();
+        put(&arena, key..key + 1, 3000);
+        before + 1 - arena.key_count().unwrap()
+    };
+    let batches = Vec::from_iter((4000..9000).map(evicted).filter(|&count| count > 0));
+    assert!(batches.len() < 1000 && batches.iter().all(|&count| count < 32), "{batches:?}");
+    assert_eq!(present(&arena, 7500..9000) + present(&arena, 3999..4000), 1501);
+    drop(views);
+    assert_all_free(&arena);
 }
 
 #[test]

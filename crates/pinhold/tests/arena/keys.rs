@@ -59,9 +59,21 @@ fn a_full_arena_refuses_and_goes_on_serving() {
         [count, count, 1, 0]
     );
     drop(views);
-    // The same key again, since another could need a new page of the index.
-    assert!(arena.remove_key(0u64.to_le_bytes()).unwrap());
-    put(0).unwrap();
+}
+
+#[test]
+fn removing_keys_makes_room_for_as_many_others() {
+    // The tables fill together, so these sizes leave them at different loads.
+    for (size, len) in [(16, 8), (18, 8), (21, 8), (25, 8), (29, 8), (40, 700), (256, 4096)] {
+        let (arena, mut random) = (anonymous(size * 64 * KIB), Random(size as u64));
+        let put = |key: u64| arena.put(key.to_le_bytes(), vec![1; len]);
+        let mut keys: Vec<u64> = (0..).take_while(|&key| put(key).is_ok()).collect();
+        for round in 1..=keys.len() as u64 / 4 {
+            let mut remove = || keys.swap_remove(random.below(keys.len())).to_le_bytes();
+            (0..8).for_each(|_| assert!(arena.remove_key(remove()).unwrap()));
+            keys.extend((round << 32..).take(8).inspect(|&key| put(key).unwrap()));
+        }
+    }
 }
 
 #[test]

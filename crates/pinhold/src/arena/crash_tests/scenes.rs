@@ -18,6 +18,10 @@ fn impatient() -> (Stage, ()) {
     (Stage::new(|builder| builder.claim_timeout(Duration::ZERO)), ())
 }
 
+fn evicting_stage() -> Stage {
+    Stage::new(|builder| builder.when_full(WhenFull::Evict))
+}
+
 fn from_the_start(work: impl Fn(&Arena)) -> impl Fn(&Arena, &(), Fuse) {
     move |arena, (), fuse| {
         fuse.light();
@@ -145,7 +149,8 @@ fn putting_replacing_and_removing() {
     });
 }
 
-/// Stores keys until the index has split, or would with the next. Returns how many.
+/// Stores keys until the index has split, or would with the next. Returns how many. The arena must
+/// evict, since otherwise its tables split early.
 fn crowd(arena: &Arena, split: bool) -> u32 {
     let has_room = |key: u32| {
         let segment = &arena.member().segment;
@@ -164,7 +169,7 @@ fn crowd(arena: &Arena, split: bool) -> u32 {
 #[test]
 fn splitting_the_index() {
     let set = || {
-        let (stage, ()) = plain();
+        let stage = evicting_stage();
         let count = crowd(&stage.arena, false);
         (stage, count)
     };
@@ -183,7 +188,7 @@ fn splitting_the_index() {
 #[test]
 fn moving_a_table() {
     let set = || {
-        let stage = Stage::new(|builder| builder.when_full(WhenFull::Evict));
+        let stage = evicting_stage();
         let count = crowd(&stage.arena, true);
         (stage, count)
     };
@@ -193,7 +198,7 @@ fn moving_a_table() {
         let writer = client.lock_keys(Patience::Full).unwrap();
         // As in a split, most writes only fill a page that nobody else sees.
         Fuse(if fuse.0 < 30 { fuse.0 } else { fuse.0 + 480 }).light();
-        writer.move_tables_from(&(page..page + 1)).unwrap();
+        writer.move_tables(&client.area(&(page..page + 1)).unwrap(), page..page + 1).unwrap();
         assert_ne!(client.directory()[1].get(), page);
     };
     at_every_write(set, victim, |arena, count| {
@@ -204,7 +209,7 @@ fn moving_a_table() {
 #[test]
 fn clearing_and_dropping_the_index() {
     let set = || {
-        let (stage, ()) = plain();
+        let stage = evicting_stage();
         let count = crowd(&stage.arena, true);
         (2..count).for_each(|key| assert!(stage.arena.remove_key(key.to_le_bytes()).unwrap()));
         stage.arena.reclaim().unwrap();
@@ -216,7 +221,7 @@ fn clearing_and_dropping_the_index() {
 #[test]
 fn evicting() {
     let set = || {
-        let stage = Stage::new(|builder| builder.when_full(WhenFull::Evict));
+        let stage = evicting_stage();
         (0..30u8).for_each(|key| stage.arena.put([key], contents(40_000)).unwrap());
         (stage, ())
     };
@@ -227,6 +232,41 @@ fn evicting() {
         assert!(arena.member().segment.header().writer.evictions.get() >= before + 2);
     };
     at_every_write(set, from_the_start(work), |arena, ()| assert!(arena.contains("read").unwrap()));
+}
+
+#[test]
+fn evicting_slots_and_values_whose_keys_are_apart() {
+    let set = || {
+        let stage = evicting_stage();
+        for key in 0..80u8 {
+            stage.arena.put([key], contents([32_768, 14_000, 1000][key as usize % 3])).unwrap();
+        }
+        // Long scans make eviction work ahead.
+        let views = Vec::from_iter((0..300).map(|_| stage.arena.get("read").unwrap()));
+        drop(views);
+        (stage, ())
+    };
+    let work = |arena: &Arena| {
+        let evictions = || arena.member().segment.header().writer.evictions.get();
+        for len in [14_000, 32_768] {
+            let before = evictions();
+            let keys = (0..99u8).take_while(|_| evictions() == before);
+            keys.for_each(|key| arena.put([0, key], contents(len)).unwrap());
+            assert!(evictions() > before);
+        }
+    };
+    at_every_write(set, from_the_start(work), |arena, ()| assert!(arena.contains("read").unwrap()));
+}
+
+#[test]
+fn evicting_across_sub_pools() {
+    let set = || {
+        let stage = evicting_stage();
+        (0..3u8).for_each(|key| stage.arena.put([key], contents(61 * PAGE)).unwrap());
+        (stage, ())
+    };
+    let work = |arena: &Arena| arena.put("wide", contents(700_000)).unwrap();
+    at_every_write(set, from_the_start(work), nothing_more);
 }
 
 #[test]

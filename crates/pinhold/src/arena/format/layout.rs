@@ -61,8 +61,12 @@ pub(crate) struct Census {
     pub(crate) waiters: Waiters,
     /// When the next round for the dead and for idle blocks is due, before an eviction.
     pub(crate) before_eviction: Pause,
-    /// The same before a refusal, after a round that found no room.
+    /// The same before a refusal.
     pub(crate) before_refusal: Pause,
+    /// A count that changes when a lane is marked as stocked.
+    pub(crate) stockings: Word,
+    /// `stockings` before the marked lanes were last cleared.
+    pub(crate) stockings_cleared: Word,
 }
 
 #[repr(C, align(128))]
@@ -94,6 +98,8 @@ pub(crate) struct KeysWriter {
     /// The oldest use that a client of the first release has passed over in this lap of the hand.
     pub(crate) oldest: Word,
     pub(crate) waiters: Waiters,
+    /// The most entries that the index has had since it was empty. It is a hint.
+    pub(crate) peak: Word,
 }
 
 /// What every lookup reads, and a writer seldom changes.
@@ -177,6 +183,8 @@ pub(crate) const SHELF_DEPTH: usize = 8;
 pub(crate) struct Lane {
     /// The client whose thread uses it, or 0.
     pub(crate) client: Word,
+    /// Not 0 if the shelves may have blocks. It is a hint.
+    pub(crate) stock: Word,
     pub(crate) lookups: Lookups,
     pub(crate) hazards: [Word; LANE_HAZARDS],
     /// The offsets of idle blocks that the client owns, or 0.
@@ -209,10 +217,11 @@ const _: () = {
     assert!(offset_of!(Header, full_groups) == 2048 && size_of::<Header>() == PAGE);
     assert!(offset_of!(Census, waiters) == 40 && offset_of!(Census, before_refusal) == 64);
     assert!(offset_of!(KeysWriter, waiters) == 72 && offset_of!(SubPool, waiters) == 48);
+    assert!(offset_of!(Census, stockings) == 80 && offset_of!(KeysWriter, peak) == 80);
     assert!(offset_of!(SubPool, filled) == 64 && offset_of!(SubPool, bins) == 128);
     assert!(offset_of!(SubPool, slabs) == 1920 && offset_of!(SubPool, tickets) == 2176);
     assert!(offset_of!(Lane, lookups) == 128 && offset_of!(Lane, hazards) == 256);
-    assert!(offset_of!(Lane, shelves) == 384);
+    assert!(offset_of!(Lane, stock) == 8 && offset_of!(Lane, shelves) == 384);
     assert!(size_of::<SubPool>() == PAGE && size_of::<Lane>() == PAGE);
     assert!(size_of::<Table>() == PAGE && size_of::<Record>() == 16);
     assert!(size_of::<Page>() == 32 && size_of::<Seat>() == 32 && size_of::<Trailer>() == 32);

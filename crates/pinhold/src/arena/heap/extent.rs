@@ -150,11 +150,7 @@ impl<'a> Heap<'a> {
     /// The free extent that ends where page `end` starts.
     #[inline(always)]
     pub(super) fn free_before(&self, end: u32) -> Option<u32> {
-        let pages = self.client.pages();
-        let first = pages.get(end as usize - 1)?.head.get();
-        let page = pages.get(first as usize).filter(|_| (self.span.start..end).contains(&first))?;
-        (page.record.state() == BlockState::FREE && page.pages.get() == end - first)
-            .then_some(first)
+        self.client.free_ending_at(end).filter(|&first| first >= self.span.start)
     }
 
     /// Frees a blank extent, and merges it with free neighbours.

@@ -35,14 +35,20 @@ impl Heap<'_> {
     /// Frees a block that nobody can use any more.
     #[inline]
     pub(super) fn release(&self, spot: Spot<'_>) -> Result<()> {
-        spot.record.set_state(BlockState::BLANK);
-        if let Some(first) = spot.slab {
-            return self.release_slot(first, spot.offset);
-        }
-        self.release_pages((spot.offset / PAGE) as u32)?;
+        self.release_head(spot)?;
         if spot.bytes().end > self.span.end as usize * PAGE {
             self.release_tails(spot)?;
         }
         Ok(())
+    }
+
+    /// Frees the part of a block that lies in this sub-pool. Its tails become orphans.
+    #[inline]
+    pub(super) fn release_head(&self, spot: Spot<'_>) -> Result<()> {
+        spot.record.set_state(BlockState::BLANK);
+        match spot.slab {
+            Some(first) => self.release_slot(first, spot.offset),
+            None => self.release_pages((spot.offset / PAGE) as u32),
+        }
     }
 }

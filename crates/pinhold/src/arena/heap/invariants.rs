@@ -6,10 +6,11 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use super::chain::Extent;
 use super::extent::bin_of;
-use super::locked::{Extent, Heap};
+use super::locked::Heap;
 use super::spot::Spot;
-use super::walk::{PAGES_PER_STEP, Step, Walk};
+use super::walk::{PAGES_PER_STEP, Stride, Walk};
 use crate::Result;
 use crate::arena::format::{BlockState, Class, ClientId, Half, Kind, PAGE};
 use crate::arena::shared::{Client, comes_true, ensure, is_issued};
@@ -17,7 +18,7 @@ use crate::arena::shared::{Client, comes_true, ensure, is_issued};
 /// The check of one sub-pool, in steps between which its lock may be released. Each step judges
 /// only what it reads itself, so what other clients do between the steps is never taken for damage.
 #[derive(Default)]
-pub(crate) struct Survey {
+pub(crate) struct Audit {
     walk: Walk,
     /// The pages inside the last extent that are still to be checked.
     inside: Range<u32>,
@@ -27,7 +28,7 @@ pub(crate) struct Survey {
     lane: usize,
 }
 
-impl Survey {
+impl Audit {
     /// Checks a little more, and says about how many records it read, or `None` at the end. It
     /// passes each block that belongs to the keys to `keyed`.
     pub(crate) fn step(
@@ -52,7 +53,7 @@ impl Survey {
             self.lane += 1;
             return check_shelves(heap, self.lane - 1);
         };
-        if let Step::Extent(extent) = step {
+        if let Stride::Extent(extent) = step {
             check_extent(heap, extent)?;
             check_blocks(heap, extent, keyed)?;
             let previous = check_links(heap, extent.first)?;
@@ -169,7 +170,7 @@ fn check_links(heap: &Heap<'_>, first: u32) -> Result<u32> {
 }
 
 /// Checks the starts of the lists, and that none of `rings` is one. With the links that a
-/// [`Survey`] has checked, each list then has exactly the extents that belong on it.
+/// [`Audit`] has checked, each list then has exactly the extents that belong on it.
 pub(crate) fn check_lists(heap: &Heap<'_>, rings: &[u32]) -> Result<()> {
     let previous = |first: u32| heap.client.pages()[first as usize].previous.get();
     for (bin, list) in heap.head.bins.iter().enumerate() {
@@ -226,9 +227,9 @@ mod tests {
     impl Drop for Heap<'_> {
         fn drop(&mut self) {
             if self.span.len() <= MOST_PAGES && at_unlock::is_checked(&self.guard) {
-                let mut survey = Survey::default();
-                while survey.step(self, |_, _| {}).unwrap().is_some() {}
-                check_lists(self, &survey.rings()).unwrap();
+                let mut audit = Audit::default();
+                while audit.step(self, |_, _| {}).unwrap().is_some() {}
+                check_lists(self, &audit.rings()).unwrap();
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::chain::Extent;
 use super::spot::{Slab, Spot};
 use crate::arena::format::{BlockState, Kind, PAGE, Page, SubPool};
 use crate::arena::shared::{Client, Guard, damaged};
@@ -14,19 +15,6 @@ pub(crate) struct Heap<'a> {
     /// The numbers of the sub-pool's pages.
     pub(crate) span: Range<u32>,
     pub(super) guard: Guard<'a>,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Extent {
-    pub(crate) first: u32,
-    pub(crate) pages: u32,
-    pub(crate) state: BlockState,
-}
-
-impl Extent {
-    pub(crate) fn end(self) -> u32 {
-        self.first + self.pages
-    }
 }
 
 impl<'a> Heap<'a> {
@@ -105,18 +93,7 @@ impl<'a> Heap<'a> {
         &self,
         extent: Extent,
     ) -> Result<impl Iterator<Item = (Spot<'a>, BlockState)> + use<'a>> {
-        let (slab, whole) = match extent.state.kind() {
-            Kind::Blank | Kind::Free | Kind::Tail => (None, None),
-            Kind::Slab => (Some(self.slab(extent.first)?), None),
-            _ => {
-                let spot = self.client.segment.spot(extent.first as usize * PAGE);
-                (None, Some(spot.ok_or_else(|| self.damaged())?))
-            }
-        };
-        let spots = slab.into_iter().flat_map(Slab::spots).chain(whole);
-        Ok(spots
-            .map(|spot| (spot, spot.record.state()))
-            .filter(|(_, state)| *state != BlockState::BLANK))
+        self.client.segment.blocks_of(extent).ok_or_else(|| self.damaged())
     }
 
     pub(crate) fn each_block(&self, mut visit: impl FnMut(Spot<'a>, BlockState)) -> Result<()> {

@@ -7,6 +7,8 @@
 // Layers, lowest first.
 mod spot;
 
+mod chain;
+
 mod locked;
 
 mod extent;
@@ -24,14 +26,16 @@ mod span;
 
 mod free;
 
+mod area;
 mod sweep;
 
 #[cfg(all(test, loom))]
 pub(super) use keep::slab_line;
 
+pub(super) use area::Area;
+pub(super) use chain::Extent;
 pub(super) use extent::{bin_of, filled_bin};
-pub(super) use invariants::{Survey, check_lists};
-pub(super) use locked::{Extent, Heap};
+pub(super) use invariants::{Audit, check_lists};
 pub(super) use spot::Spot;
 pub(super) use take::Shape;
-pub(super) use walk::{Step, Walk};
+pub(super) use walk::{Stride, Walk};

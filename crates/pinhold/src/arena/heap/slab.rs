@@ -7,9 +7,9 @@ use crate::Result;
 use crate::arena::format::{BlockState, Class, Kind};
 
 impl<'a> Heap<'a> {
-    pub(super) fn take_slot(&self, class: Class) -> Result<Option<usize>> {
+    pub(super) fn take_slot(&self, class: Class, from_end: bool) -> Result<Option<usize>> {
         let list = &self.head.slabs[class.index()];
-        if list.get() == 0 && !self.add_slab(class)? {
+        if list.get() == 0 && !self.add_slab(class, from_end)? {
             return Ok(None);
         }
         let slab = self.slab(list.get())?;
@@ -27,9 +27,12 @@ impl<'a> Heap<'a> {
     }
 
     #[cold]
-    fn add_slab(&self, class: Class) -> Result<bool> {
+    fn add_slab(&self, class: Class, from_end: bool) -> Result<bool> {
         for pages in [class.slab_pages(), class.fewest_pages()] {
-            let place = |free: Range<u32>| (free.len() >= pages as usize).then_some(free.start);
+            let place = |free: Range<u32>| {
+                let start = || if from_end { free.end - pages } else { free.start };
+                (free.len() >= pages as usize).then(start)
+            };
             let Some(first) = self.take_pages(pages, true, place)? else { continue };
             let slab = self.client.slab_of(first, class).ok_or_else(|| self.damaged())?;
             slab.records.iter().for_each(|record| record.set_state(BlockState::BLANK));

@@ -4,6 +4,7 @@
 //! sub-pool. Tails are made before the record and freed after it. A tail that no record reaches is
 //! an *orphan*, and is free space. Locks are taken in the order of the sub-pools.
 
+use std::borrow::Borrow;
 use std::ops::Range;
 
 use super::locked::Heap;
@@ -22,37 +23,49 @@ impl Client<'_> {
         sub_pools: Range<usize>,
         patience: Patience,
     ) -> Result<Option<usize>> {
-        if !shape.has_own_extent() || sub_pools.len() < 2 {
+        if sub_pools.len() < 2 {
             return Ok(None);
         }
-        // The sub-pools that the present free run touches, and the run's first page.
-        let mut run: Vec<Heap<'_>> = Vec::new();
-        let mut first = 0u32;
-        for sub_pool in sub_pools {
-            let heap = self.heap(sub_pool, patience)?;
-            heap.release_orphan()?;
-            let page = heap.page(heap.span.start)?;
-            let is_free = page.record.state() == BlockState::FREE;
-            let free = if is_free { heap.length(heap.span.start, page)? } else { 0 };
-            let start = first.next_multiple_of(shape.align);
-            let (end, free_end) = (start + shape.pages(), heap.span.start + free);
-            let is_open = run.first().is_some_and(|first| start < first.span.end);
-            if is_open && end > heap.span.start && end <= free_end {
-                run.push(heap);
-                return join(&run, first, start, shape).map(Some);
-            }
-            if !is_open || free_end < heap.span.end {
-                run.clear();
-                let Some(last) = heap.free_before(heap.span.end) else { continue };
-                first = last;
-            }
-            run.push(heap);
-        }
-        Ok(None)
+        take_across(shape, sub_pools.map(|sub_pool| self.heap(sub_pool, patience)))
     }
 }
 
-fn join(run: &[Heap<'_>], first: u32, start: u32, shape: Shape) -> Result<usize> {
+/// The same for neighbouring sub-pools that `heaps` locks in turn, or that are locked already.
+pub(super) fn take_across<'a, H: Borrow<Heap<'a>>>(
+    shape: Shape,
+    heaps: impl Iterator<Item = Result<H>>,
+) -> Result<Option<usize>> {
+    if !shape.has_own_extent() || shape.pages() == 1 {
+        return Ok(None);
+    }
+    // The sub-pools that the present free run touches, and the run's first page.
+    let mut run: Vec<H> = Vec::new();
+    let mut first = 0u32;
+    for locked in heaps {
+        let locked = locked?;
+        let heap = locked.borrow();
+        heap.release_orphan()?;
+        let page = heap.page(heap.span.start)?;
+        let is_free = page.record.state() == BlockState::FREE;
+        let free = if is_free { heap.length(heap.span.start, page)? } else { 0 };
+        let start = first.next_multiple_of(shape.align);
+        let (end, free_end) = (start + shape.pages(), heap.span.start + free);
+        let is_open = run.first().is_some_and(|first| start < first.borrow().span.end);
+        if is_open && end > heap.span.start && end <= free_end {
+            let run: Vec<_> = run.iter().map(H::borrow).chain([heap]).collect();
+            return join(&run, first, start, shape).map(Some);
+        }
+        if !is_open || free_end < heap.span.end {
+            run.clear();
+            let Some(last) = heap.free_before(heap.span.end) else { continue };
+            first = last;
+        }
+        run.push(locked);
+    }
+    Ok(None)
+}
+
+fn join(run: &[&Heap<'_>], first: u32, start: u32, shape: Shape) -> Result<usize> {
     let end = start + shape.pages();
     for heap in &run[1..] {
         let tail = heap.span.start;

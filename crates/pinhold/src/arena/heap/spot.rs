@@ -99,6 +99,11 @@ impl<'a> Slab<'a> {
         (0..).map_while(move |slot| self.spot(slot))
     }
 
+    /// The bytes of all its slots.
+    pub(crate) fn capacity(&self) -> usize {
+        self.records.len() * self.class.size()
+    }
+
     /// The bitmap when every slot is free.
     pub(crate) fn all_slots(&self) -> u64 {
         u64::MAX >> (64 - self.records.len())

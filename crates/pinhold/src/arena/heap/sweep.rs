@@ -97,6 +97,7 @@ impl Client<'_> {
     /// The lane's thread takes no part, so it may be stopped.
     pub(crate) fn clear_shelves(self, lane: &Lane, patience: Patience) -> Result<bool> {
         let mut stuck = Vec::new();
+        shelf::begin_clearing(lane);
         for place in lane.shelves.as_flattened() {
             let word = place.get();
             if word == 0 {
@@ -114,6 +115,22 @@ impl Client<'_> {
             let free = || heap.block(word as usize, Kind::Owned).map(|spot| heap.release(spot));
             shelf::seize(place, word, free).flatten().transpose()?;
         }
+        if stuck.is_empty() {
+            shelf::end_clearing(lane);
+        }
         Ok(stuck.is_empty())
+    }
+
+    /// Clears the shelves that have been stocked since they were last cleared.
+    pub(crate) fn clear_stocked_shelves(self, patience: Patience) -> Result<()> {
+        let census = &self.header().census;
+        let (stockings, mut is_whole) = (census.stockings.get(), true);
+        if stockings != census.stockings_cleared.get() {
+            for lane in self.used_lanes().iter().filter(|lane| shelf::may_be_stocked(lane)) {
+                is_whole &= self.clear_shelves(lane, patience)?;
+            }
+            is_whole.then(|| census.stockings_cleared.set(stockings));
+        }
+        Ok(())
     }
 }

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use super::extent::{bin_of, filled_bin};
 use super::locked::Heap;
 use crate::Result;
-use crate::arena::format::{Class, PAGE};
+use crate::arena::format::{BlockState, Class, Kind, PAGE};
+use crate::arena::shared::Segment;
 
 /// What an allocation asks for.
 #[derive(Clone, Copy)]
@@ -14,7 +16,7 @@ pub(crate) struct Shape {
     slab_class: Option<Class>,
     /// The alignment, in pages.
     pub(super) align: u32,
-    /// Whether to cut the block from the end of a free extent, away from other blocks.
+    /// Whether to cut the block, or its new slab, from the end of a free extent, away from other blocks.
     pub(crate) from_end: bool,
     /// Whether to look at every free extent that might do, however many there are.
     pub(crate) thorough: bool,
@@ -43,6 +45,21 @@ impl Shape {
         self.slab_class.map_or(self.pages() + self.align - 1, Class::fewest_pages)
     }
 
+    /// The same, but with room for a slab that wastes little.
+    pub(crate) fn ample_run(self) -> u32 {
+        self.slab_class.map_or(self.run(), Class::slab_pages)
+    }
+
+    /// The bytes that the block will have.
+    pub(crate) fn capacity(self) -> usize {
+        self.slab_class.map_or(self.pages() as usize * PAGE, Class::size)
+    }
+
+    /// Whether an extent in that state is a slab of the block's class.
+    pub(crate) fn lies_in(self, state: BlockState) -> bool {
+        self.slab_class.is_some_and(|class| state == Kind::Slab.with(class.index() as u64))
+    }
+
     pub(crate) fn has_own_extent(self) -> bool {
         self.slab_class.is_none()
     }
@@ -54,12 +71,22 @@ impl Shape {
     }
 }
 
+impl Segment {
+    /// Whether some sub-pool seems to have room for a block. It takes no lock, so this is a hint.
+    pub(crate) fn may_have_room(&self, shape: Shape) -> bool {
+        self.sub_pools().iter().any(|sub_pool| {
+            shape.slab_class.is_some_and(|class| sub_pool.slabs[class.index()].get() != 0)
+                || filled_bin(sub_pool, bin_of(shape.run())).is_some()
+        })
+    }
+}
+
 impl Heap<'_> {
     /// Makes a block for the client, if there is room, and returns its offset.
     #[inline]
     pub(crate) fn take(&self, shape: Shape) -> Result<Option<usize>> {
         if let Some(class) = shape.slab_class {
-            return self.take_slot(class);
+            return self.take_slot(class, shape.from_end);
         }
         let (wanted, mask) = (shape.pages(), shape.align - 1);
         let place = |free: Range<u32>| {
@@ -72,7 +99,7 @@ impl Heap<'_> {
     }
 
     /// Makes a block of one page that lies outside `pages`, and returns its offset.
-    pub(crate) fn take_page_outside(&self, pages: &Range<u32>) -> Result<Option<usize>> {
+    pub(super) fn take_page_outside(&self, pages: &Range<u32>) -> Result<Option<usize>> {
         let place = |free: Range<u32>| {
             [free.end - 1, free.start].into_iter().find(|page| !pages.contains(page))
         };

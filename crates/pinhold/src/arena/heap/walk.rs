@@ -3,7 +3,8 @@
 //! Under the lock, a page has a state exactly if it starts an extent. So a walk whose next extent
 //! was merged away during a pause goes on at the next page that has a state.
 
-use super::locked::{Extent, Heap};
+use super::chain::Extent;
+use super::locked::Heap;
 use crate::Result;
 use crate::arena::format::BlockState;
 use crate::arena::shared::Locked;
@@ -17,7 +18,7 @@ impl Locked for Heap<'_> {
     }
 }
 
-pub(crate) enum Step {
+pub(crate) enum Stride {
     Extent(Extent),
     /// Pages were passed that lie inside an extent which changed during a pause. This many free
     /// ones end where the walk now is.
@@ -26,7 +27,7 @@ pub(crate) enum Step {
     },
 }
 
-impl Step {
+impl Stride {
     /// About how many records it takes to read what the step found.
     pub(crate) fn records(&self) -> usize {
         match self {
@@ -60,7 +61,7 @@ impl Walk {
         })
     }
 
-    pub(crate) fn next(&mut self, heap: &Heap<'_>) -> Result<Option<Step>> {
+    pub(crate) fn next(&mut self, heap: &Heap<'_>) -> Result<Option<Stride>> {
         if self.at == 0 {
             (self.at, self.covered) = (heap.span.start, heap.span.start);
         }
@@ -73,12 +74,12 @@ impl Walk {
         if first < end && !has_state(&first) && !must_start() {
             let limit = first + PAGES_PER_STEP.min(end - first);
             self.at = (first..limit).find(has_state).unwrap_or(limit);
-            return Ok(Some(Step::Passed { free: 0 }));
+            return Ok(Some(Stride::Passed { free: 0 }));
         }
         if self.covered < first {
             let free = heap.free_before(first).map_or(0, |start| first - start.max(self.covered));
             self.covered = first;
-            return Ok(Some(Step::Passed { free }));
+            return Ok(Some(Stride::Passed { free }));
         }
         if first == end {
             return Ok(None);
@@ -86,6 +87,6 @@ impl Walk {
         let page = heap.page(first)?;
         let extent = Extent { first, pages: heap.length(first, page)?, state: page.record.state() };
         (self.at, self.covered, self.last) = (extent.end(), extent.end(), Some(extent));
-        Ok(Some(Step::Extent(extent)))
+        Ok(Some(Stride::Extent(extent)))
     }
 }

@@ -19,6 +19,11 @@ impl<'a> LockedKeys<'a> {
         if is_due { self.collect_garbage() } else { Ok(()) }
     }
 
+    /// Collects, if more was retired since the last collection than that one's cost calls for.
+    pub(crate) fn collect_if_worthwhile(&self) -> Result<()> {
+        if self.head.retired_weight.get() as i64 > 0 { self.collect_garbage() } else { Ok(()) }
+    }
+
     pub(crate) fn retired(&self) -> Result<Vec<Entry<'a>>> {
         let (mut entries, mut line) = (Vec::<Entry<'_>>::new(), self.head.retired.get());
         while line != 0 {
@@ -93,6 +98,7 @@ impl<'a> LockedKeys<'a> {
             self.client.free(offset, BlockState::INDEX)?;
         }
         self.client.reshape(0);
+        self.head.peak.set(0);
         Ok(())
     }
 }

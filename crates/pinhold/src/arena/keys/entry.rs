@@ -3,6 +3,8 @@
 //! The entry lies behind the value if the value's block has room, and else in a block of its own.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::arena::format::{BlockState, Kind, LINE, Trailer};
 use crate::arena::shared::{Segment, damaged};
@@ -41,7 +43,7 @@ impl<'a> Entry<'a> {
 
     #[inline(always)]
     pub(crate) fn at(segment: &'a Segment, line: u64) -> Result<Self> {
-        let key_end = (line as usize).saturating_add(1).saturating_mul(LINE) - size_of::<Trailer>();
+        let key_end = key_end(line);
         let trailer: &Trailer = &segment.in_payload(key_end, 1)?[0];
         let (start, lens) = (trailer.value.get() as usize & !APART, trailer.lens.get() as usize);
         let (len, key_len) = (lens >> KEY_BITS, lens % (1 << KEY_BITS));
@@ -95,4 +97,43 @@ impl<'a> Entry<'a> {
     pub(crate) fn size(&self) -> usize {
         Self::block_len(self.value.len(), self.key.len())
     }
+}
+
+/// What may be read of an entry that nothing protects. It may be freed meanwhile, or may never have
+/// been one, so all of this is a hint.
+pub(crate) struct Glimpse<'a> {
+    segment: &'a Segment,
+    trailer: &'a Trailer,
+    key_end: usize,
+}
+
+impl<'a> Glimpse<'a> {
+    pub(super) fn at(segment: &'a Segment, line: u64) -> Option<Self> {
+        let key_end = key_end(line);
+        Some(Self { segment, trailer: &segment.in_payload(key_end, 1).ok()?[0], key_end })
+    }
+
+    /// The clock at the last use.
+    pub(super) fn used(&self) -> u64 {
+        self.trailer.used.get()
+    }
+
+    pub(super) fn value(&self) -> Range<usize> {
+        let start = self.trailer.value.get() as usize & !APART;
+        start..start.saturating_add(self.trailer.lens.get() as usize >> KEY_BITS)
+    }
+
+    pub(super) fn key_starts_with(&self, prefix: &[u8]) -> bool {
+        let len = self.trailer.lens.get() as usize % (1 << KEY_BITS);
+        let key = self.segment.in_payload::<AtomicU8>(self.key_end.wrapping_sub(len), len);
+        let start = key.ok().and_then(|key| key.get(..prefix.len()));
+        // Relaxed: the bytes of a real entry were published with its state.
+        start.is_some_and(|start| start.iter().zip(prefix).all(|(a, b)| a.load(Relaxed) == *b))
+    }
+}
+
+/// The offset of the trailer on a line, where the key ends.
+#[inline(always)]
+fn key_end(line: u64) -> usize {
+    (line as usize).saturating_add(1).saturating_mul(LINE) - size_of::<Trailer>()
 }

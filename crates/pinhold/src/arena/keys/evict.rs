@@ -1,196 +1,220 @@
-//! Making room by recency, with a variant of CLOCK that has times in place of reference bits.
+//! Evicting the values in one place, and taking that place for a new block.
 //!
-//! The hand goes round the arena in the order of addresses, so that what it frees lies together. It
-//! evicts the entries last used no later than the horizon, which advances after each lap.
+//! The place's sub-pools stay locked from the first removal until the block is made, so nobody else
+//! takes the room. If the block cannot be made, nothing is evicted.
 
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::ops::Range;
+use std::thread;
 
 use super::entry::Entry;
+use super::survey::{Place, Survey};
 use super::write::LockedKeys;
 use crate::Result;
-use crate::arena::format::{BlockState, Kind, PAGE};
-use crate::arena::heap::{Extent, Heap};
-use crate::arena::shared::{Patience, Protected};
+use crate::arena::format::{BlockState, Kind, PAGE, Word};
+use crate::arena::heap::{Area, Shape};
+use crate::arena::shared::{BRIEF, Patience, Protected, damaged, poll};
 
-/// A sub-pool's lock is given up after this many extents.
-const STRETCH: usize = 512;
+/// One more entry is evicted ahead of need for each this many hazards that a scan reads, so that a
+/// put's share of the scans does not grow with the number of clients or views.
+const HAZARDS_PER_ENTRY: usize = 128;
+/// An entry counts once for each this many bytes, since copying them takes about as long.
+const BYTES_PER_ENTRY: usize = 2048;
+/// How many blocks the hand passes, at most, for each entry that it evicts ahead of need.
+const BLOCKS_PER_ENTRY: usize = 32;
 
-/// What came of clearing the way for a run.
-pub(crate) enum Clearing {
-    /// Entries were evicted, or tables moved.
-    Changed,
-    /// A run was found and nothing was done. Most likely another client has just cleared it.
-    Needless,
-    Impossible,
+/// What a block is for, as far as that bears on eviction.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Purpose<'k> {
+    /// The key that the block will be stored under.
+    pub(crate) key: Option<&'k [u8]>,
+    /// The block that this key will need besides.
+    pub(crate) key_block: Option<Shape>,
+    /// Keys that start with this are not evicted.
+    pub(crate) spared: Option<&'k [u8]>,
 }
 
-struct Run<'a> {
-    pages: Range<u32>,
-    entries: Vec<Entry<'a>>,
+pub(crate) enum Eviction {
+    /// The client has its block, at this offset.
+    Made(usize),
+    /// The place changed before it was locked. Another may do.
+    Lost,
+    /// The survey found no place. A whole lap might.
+    NoPlace,
+    /// There is a place for the block, but then none for its key.
+    Pointless,
+}
+
+/// An entry that is to be evicted, and its slot in the index.
+pub(crate) struct Victim<'a> {
+    slot: &'a Word,
+    /// What the slot held.
+    word: u64,
+    entry: Entry<'a>,
+    /// Whether the block cannot be made unless this entry goes.
+    is_needed: bool,
 }
 
 impl<'a> LockedKeys<'a> {
-    /// Visits the extents from page `from` to the end of the arena, until `visit` stops it.
-    fn go_round(
+    /// Makes a block by evicting. `lead` is the first page of a place that a lap has found.
+    pub(crate) fn evict_for(
         &self,
-        mut from: u32,
-        mut visit: impl FnMut(&Heap<'a>, Extent) -> Result<ControlFlow<()>>,
-    ) -> Result<ControlFlow<()>> {
-        let geometry = &self.client.geometry;
-        while (from as usize) < geometry.size / PAGE {
-            let heap =
-                self.client.heap(geometry.sub_pool_at(from as usize * PAGE), Patience::Full)?;
-            let mut extents = heap.extents_from(from);
-            for extent in extents.by_ref().take(STRETCH) {
-                if visit(&heap, extent?)?.is_break() {
-                    return Ok(Break(()));
-                }
-            }
-            from = extents.next().transpose()?.map_or(heap.span.end, |extent| extent.first);
+        shape: Shape,
+        purpose: &Purpose<'_>,
+        lead: Option<u32>,
+    ) -> Result<Eviction> {
+        let protected = self.client.protected();
+        let survey = Survey::new(self.client.segment, shape, &protected, purpose.spared);
+        let place = lead.and_then(|first| survey.confirm(first)).or_else(|| survey.choose());
+        let Some(place) = place else { return Ok(Eviction::NoPlace) };
+        if !self.leaves_room(&survey, &place, purpose)? {
+            return Ok(Eviction::Pointless);
         }
-        Ok(Continue(()))
-    }
+        let mut victims = self.ahead_of_need(&survey, &place)?;
+        let area = self.client.area(&place.pages)?;
+        let Some(needed) = self.victims_in(&survey, &place)? else {
+            drop(area);
+            // The place may have an entry that was removed, and that only a collection frees.
+            return self.collect_garbage().map(|()| Eviction::Lost);
+        };
+        victims.splice(..0, needed);
+        let Some(blocks) = self.take_over(victims)? else { return Ok(Eviction::Lost) };
 
-    /// When an entry was last used. A time in the future is damage, and counts as long ago.
-    fn last_use(&self, entry: &Entry<'_>) -> u64 {
-        let now = self.client.header().reader.clock.get();
-        Some(entry.trailer.used.get()).filter(|&used| used <= now).unwrap_or(0)
-    }
-
-    /// Evicts an entry, and says whether it was still in the index.
-    fn evict(&self, entry: &Entry<'_>) -> Result<bool> {
-        let found = self.lookup(entry.key)?.filter(|(_, found)| found.line == entry.line);
-        if let Some((slot, _)) = found {
-            self.unlink(slot, entry);
-            self.head.evictions.add(1);
-        }
-        Ok(found.is_some())
-    }
-
-    /// Evicts about `bytes` of the least recently used entries, and returns how much it did.
-    pub(crate) fn evict_oldest(&self, bytes: usize) -> Result<usize> {
-        let (head, protected, mut evicted) = (self.head, self.client.protected(), 0);
-        // At most three laps: the rest of this one, one to find the oldest use, one to evict it.
-        for _ in 0..3 {
-            let lap = self.go_round(head.hand.get() as u32, |heap, extent| {
-                for (spot, state) in heap.blocks_in(extent)? {
-                    if state.kind() != Kind::Keyed || protected.contains(state.detail()) {
-                        continue;
-                    }
-                    let entry = Entry::at(self.client.segment, state.detail())?;
-                    let used = self.last_use(&entry);
-                    if used > head.horizon.get() {
-                        head.oldest.set(head.oldest.get().min(used));
-                    } else if entry.value.start == spot.offset && self.evict(&entry)? {
-                        evicted += spot.capacity;
-                    }
-                }
-                head.hand.set(extent.end().into());
-                Ok(if evicted >= bytes { Break(()) } else { Continue(()) })
-            })?;
-            if lap.is_break() {
-                break;
-            }
-            self.start_lap();
-        }
-        self.collect_garbage()?;
-        Ok(evicted)
-    }
-
-    fn start_lap(&self) {
-        let (head, clock) = (self.head, &self.client.header().reader.clock);
-        let horizon = head.oldest.get().max(head.horizon.get().saturating_add(1)).min(clock.get());
-        if horizon == clock.get() {
-            // Advance the clock, so that values used from now on are newer than the horizon.
-            clock.add(1);
-        }
-        head.horizon.set(horizon);
-        head.oldest.set(u64::MAX);
-        head.hand.set(0);
-    }
-
-    /// Clears the way for one free run of `pages`. If no such run is possible, it evicts nothing.
-    pub(crate) fn evict_run(&self, pages: u32) -> Result<Clearing> {
-        let (protected, hand) = (self.client.protected(), self.head.hand.get() as u32);
-        let now = self.client.header().reader.clock.get();
-        let older_half = self.head.horizon.get().midpoint(now);
-        let outcome =
-            |has_changed| if has_changed { Clearing::Changed } else { Clearing::Needless };
-        for (from, newest) in [(hand, older_half), (0, older_half), (0, u64::MAX)] {
-            if let Some(run) = self.find_run(from, pages, newest, &protected, false)? {
-                self.head.hand.set(run.pages.end.into());
-                let mut evicted = false;
-                for entry in &run.entries {
-                    evicted |= self.evict(entry)?;
-                }
-                self.collect_garbage()?;
-                return Ok(outcome(evicted));
+        let mut elsewhere = Vec::new();
+        for offset in blocks {
+            if !area.release(self.client.spot(offset).ok_or_else(damaged)?)? {
+                elsewhere.push(offset);
             }
         }
-        // If the index grew while the arena was full, its tables are scattered and block all runs.
-        match self.find_run(0, pages, u64::MAX, &protected, true)? {
-            Some(run) => self.move_tables_from(&run.pages).map(outcome),
-            None => Ok(Clearing::Impossible),
+        let mut made = area.take(shape)?;
+        if made.is_none() && self.head.entries.get() > 0 {
+            self.move_tables(&area, place.pages.start..place.pages.start + shape.run())?;
+            made = area.take(shape)?;
         }
+        drop(area);
+        for offset in elsewhere {
+            self.client.free(offset, self.client.id.owns())?;
+        }
+        made.map_or_else(|| self.tidy().map(|()| Eviction::Lost), |made| Ok(Eviction::Made(made)))
     }
 
-    /// The first run of `pages` that has only unprotected entries last used no later than `newest`.
-    /// With `has_tables`, the run may also have tables of the index.
-    fn find_run(
+    /// Whether the key's block and its slot in the index can still be had once `place` is taken.
+    fn leaves_room(
         &self,
-        from: u32,
-        pages: u32,
-        newest: u64,
-        protected: &Protected,
-        has_tables: bool,
-    ) -> Result<Option<Run<'a>>> {
-        let (mut start, mut end, mut entries) = (None, 0, Vec::new());
-        let found = self.go_round(from, |heap, extent| {
-            // A tail is clear only if the extent before it is, since that has the block's record.
-            let mut is_clear = extent.state.kind() != Kind::Tail || start.is_some();
-            let is_movable = |state: BlockState| has_tables && state == BlockState::INDEX;
-            for (_, state) in heap.blocks_in(extent)?.filter(|&(_, state)| !is_movable(state)) {
-                is_clear &= state.kind() == Kind::Keyed && !protected.contains(state.detail());
-                if is_clear {
-                    let entry = Entry::at(self.client.segment, state.detail())?;
-                    is_clear = self.last_use(&entry) <= newest;
-                    entries.push(entry);
-                }
-            }
-            end = extent.end();
-            if !is_clear {
-                entries.clear();
-                start = None;
-            } else if end - *start.get_or_insert(extent.first) >= pages {
-                return Ok(Break(()));
-            }
-            Ok(Continue(()))
-        })?;
-        Ok(start.filter(|_| found.is_break()).map(|start| Run { pages: start..end, entries }))
+        survey: &Survey<'_>,
+        place: &Place,
+        purpose: &Purpose<'_>,
+    ) -> Result<bool> {
+        let lacks_slot = purpose.key.map(|key| self.lacks_slot(key)).transpose()?;
+        let table = lacks_slot.filter(|&lacks| lacks).map(|_| Shape::new(PAGE, PAGE));
+        Ok(purpose.key_block.into_iter().chain(table).all(|shape| {
+            place.spare >= shape.run()
+                || self.client.may_have_room(shape)
+                || survey.beside(place, shape).lap().is_some()
+        }))
     }
 
-    /// Moves the tables that are in `pages` elsewhere, and says whether it changed anything.
-    pub(crate) fn move_tables_from(&self, pages: &Range<u32>) -> Result<bool> {
+    /// The victim that a block belongs to, unless its entry has left the index.
+    pub(crate) fn victim(&self, state: BlockState, is_needed: bool) -> Result<Option<Victim<'a>>> {
+        let found = self.lookup(Entry::at(self.client.segment, state.detail())?.key)?;
+        let found = found.filter(|(_, entry)| entry.line == state.detail());
+        Ok(found.map(|(slot, entry)| Victim { slot, word: slot.get(), entry, is_needed }))
+    }
+
+    /// The victims in a place whose sub-pools are locked, or `None` if not all of it can be freed.
+    fn victims_in(&self, survey: &Survey<'_>, place: &Place) -> Result<Option<Vec<Victim<'a>>>> {
+        let (segment, mut victims) = (self.client.segment, Vec::new());
+        let first = segment.start_of(place.pages.start, u32::MAX).ok_or_else(damaged)?;
+        for extent in segment.chain_from(first).take_while(|extent| extent.first < place.pages.end)
+        {
+            let is_foreign = matches!(extent.state.kind(), Kind::Blank | Kind::Tail);
+            let blocks = segment.blocks_of(extent).filter(|_| !is_foreign);
+            let Some(blocks) = blocks else { return Ok(None) };
+            for (spot, state) in blocks {
+                if state == BlockState::INDEX || place.slot.is_some_and(|at| at != spot.offset) {
+                    continue;
+                }
+                let victim = survey.evictable(state).map(|_| self.victim(state, true));
+                let Some(victim) = victim.transpose()?.flatten() else { return Ok(None) };
+                victims.push(victim);
+            }
+        }
+        Ok(Some(victims))
+    }
+
+    /// More victims from under the hand, if scans are long and `place` has few.
+    fn ahead_of_need(&self, survey: &Survey<'_>, place: &Place) -> Result<Vec<Victim<'a>>> {
+        let (segment, mut victims) = (self.client.segment, Vec::new());
+        let count = |bytes: usize| (bytes / BYTES_PER_ENTRY).max(1);
+        let own = count(if place.slot.is_some() { 0 } else { place.pages.len() * PAGE });
+        let most = (segment.scan_len() / HAZARDS_PER_ENTRY).min(count(segment.geometry.size / 256));
+        let mut wanted = most.saturating_sub(own);
+        if wanted == 0 {
+            return Ok(victims);
+        }
+        let (hand, ripe) = (survey.hand(), survey.ripe_age().min(place.ticks()));
+        // The lock keeps the slabs, so that their records are real ones.
+        let sub_pool = segment.geometry.sub_pool_at(hand as usize * PAGE);
+        let heap = self.client.heap(sub_pool, Patience::Full)?;
+        let mut passes = wanted * BLOCKS_PER_ENTRY;
+        for extent in heap.extents_from(hand) {
+            let extent = extent?;
+            for (spot, state) in heap.blocks_in(extent)? {
+                let is_ripe = survey.evictable(state).is_some_and(|entry| {
+                    entry.value().start == spot.offset && survey.age_of(&entry) >= ripe
+                });
+                if is_ripe && let Some(victim) = self.victim(state, false)? {
+                    victims.push(victim);
+                    wanted = wanted.saturating_sub(count(spot.capacity));
+                }
+                passes = passes.saturating_sub(1);
+            }
+            if wanted == 0 || passes == 0 {
+                self.head.hand.set(extent.end().into());
+                return Ok(victims);
+            }
+        }
+        self.head.hand.set(heap.span.end.into());
+        Ok(victims)
+    }
+
+    /// Takes the victims out of the index, makes their blocks the client's, and returns those. If a
+    /// needed victim has a reader, all go back into the index.
+    pub(crate) fn take_over(&self, mut victims: Vec<Victim<'a>>) -> Result<Option<Vec<usize>>> {
+        // An entry comes twice if both its blocks are in the place, or if the hand has met it too.
+        victims.retain(|victim| victim.slot.get() != 0 && (victim.slot.set(0), true).1);
+        let is_blocked = |protected: &Protected| {
+            victims.iter().any(|victim| victim.is_needed && protected.contains(victim.entry.line))
+        };
+        // A reader that came since the survey is most likely about to leave, and no more can come.
+        let scan = || Some(self.client.protected()).filter(|protected| !is_blocked(protected));
+        let protected = poll(BRIEF, |_| thread::yield_now(), scan);
+        victims.retain(|victim| {
+            let stays = protected.as_ref().is_none_or(|lines| lines.contains(victim.entry.line));
+            stays.then(|| victim.slot.set(victim.word)).is_none()
+        });
+        self.head.entries.add(-(victims.len() as i64));
+        self.head.evictions.add(victims.len() as i64);
+        let mut blocks = Vec::with_capacity(2 * victims.len());
+        // The value's block goes first, because a repair finds it through the key's. Once owned,
+        // the blocks can be freed in any order.
+        for Victim { entry, .. } in &victims {
+            for offset in entry.blocks() {
+                let spot = self.client.spot(offset);
+                let spot = spot.filter(|spot| spot.record.state() == entry.state());
+                spot.ok_or_else(damaged)?.record.set_state(self.client.id.owns());
+                blocks.push(offset);
+            }
+        }
+        Ok(protected.map(|_| blocks))
+    }
+
+    /// Moves the tables in `pages` to other free pages of the area, as long as there are any.
+    pub(crate) fn move_tables(&self, area: &Area<'_>, pages: Range<u32>) -> Result<()> {
         let is_inside = |number: &usize| pages.contains(&self.client.directory()[*number].get());
-        let mut numbers: Vec<_> = self.client.table_numbers().skip(1).filter(is_inside).collect();
-        let mut has_changed = false;
-        // Evicting the last entry drops the tables.
-        while let Some(number) = numbers.last().copied().filter(is_inside) {
-            if let Some(offset) = self.page_outside(pages)? {
-                self.move_table(number, offset)?;
-                numbers.pop();
-            } else if self.evict_oldest(numbers.len() * PAGE)? == 0 {
-                break;
-            }
-            has_changed = true;
+        for number in self.client.table_numbers().skip(1).filter(is_inside) {
+            let Some(offset) = area.take_page_outside(&pages)? else { break };
+            area.release(self.move_table(number, offset)?)?;
         }
-        Ok(has_changed)
-    }
-
-    fn page_outside(&self, pages: &Range<u32>) -> Result<Option<usize>> {
-        let take = |index| self.client.heap(index, Patience::Full)?.take_page_outside(pages);
-        let from_the_end = (0..self.client.geometry.sub_pools).rev();
-        from_the_end.map(take).find_map(Result::transpose).transpose()
+        Ok(())
     }
 }

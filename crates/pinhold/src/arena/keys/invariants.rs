@@ -20,9 +20,9 @@ impl Locked for LockedKeys<'_> {
 /// The blocks of the keys for which the walk through the sub-pools found no use, by offset. They
 /// are only suspects, because the keys change between the stretches of a check.
 #[derive(Default)]
-pub(crate) struct Ledger(Vec<usize>);
+pub(crate) struct Inventory(Vec<usize>);
 
-impl Ledger {
+impl Inventory {
     /// Notes a keyed block or a table, whose sub-pool is locked.
     pub(crate) fn note(&mut self, writer: &LockedKeys<'_>, offset: usize, state: BlockState) {
         if !is_in_use(writer, offset, state) {

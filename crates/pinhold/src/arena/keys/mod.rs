@@ -14,6 +14,7 @@ mod write;
 
 mod collect;
 mod repair;
+mod survey;
 
 mod evict;
 mod invariants;
@@ -22,8 +23,9 @@ mod invariants;
 pub(super) use index::Hash;
 
 pub(super) use entry::{Entry, MAX_KEY_LEN, check_key};
-pub(super) use evict::Clearing;
+pub(super) use evict::{Eviction, Purpose};
 pub(super) use index::Found;
-pub(super) use invariants::Ledger;
+pub(super) use invariants::Inventory;
 pub(super) use staged::GROUP_OF_KEYS;
+pub(super) use survey::Survey;
 pub(super) use write::{Insertion, LockedKeys};

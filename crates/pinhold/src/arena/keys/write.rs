@@ -2,7 +2,8 @@
 
 use super::entry::Entry;
 use super::index::{Hash, TAG_MASK, slot_line};
-use crate::arena::format::{BlockState, KeysWriter, PAGE, TAG_BITS, Table, Word};
+use crate::arena::format::{BlockState, KeysWriter, LINE, PAGE, TAG_BITS, Table, Word, flag};
+use crate::arena::heap::Spot;
 use crate::arena::shared::{Client, Guard, damaged};
 use crate::{Error, ErrorKind, Result};
 
@@ -10,6 +11,11 @@ use crate::{Error, ErrorKind, Result};
 pub(super) const BATCH: usize = 64;
 /// The clock moves this often while an arena's worth of bytes is stored.
 const TICKS: usize = 32;
+/// A table with this many keys is crowded. Below that, hardly a key in a hundred million finds both
+/// its buckets full. So in a full arena, the room that a removal makes is enough for a new key.
+const CROWD: usize = 256;
+/// A table's keys are counted only if a key finds this few empty slots in both its buckets.
+const FEW_SLOTS: usize = 3;
 
 pub(crate) enum Insertion {
     Done,
@@ -17,6 +23,8 @@ pub(crate) enum Insertion {
     Present,
     /// The key's table must be split first.
     NeedsPage,
+    /// It is done, and the key's table should be split if a page is free.
+    Crowded,
 }
 
 /// The keys, locked. This lock is taken before any sub-pool's.
@@ -47,20 +55,31 @@ impl<'a> LockedKeys<'a> {
         Ok(None)
     }
 
-    /// Puts an entry, whose blocks the client owns, into the index. After `Done` the blocks are the
-    /// arena's; after any other outcome or an error, they are still the client's.
+    /// An empty slot in the emptier of a key's buckets, and how many that bucket has.
+    fn empty_slot(&self, hash: Hash) -> Result<Option<(&'a Word, usize)>> {
+        let empty = |bucket: &'a [Word]| bucket.iter().filter(|slot| slot.get() == 0);
+        let buckets = hash.buckets(self.table_of(hash).1?);
+        let [one, other] = buckets.map(|bucket| (bucket, empty(bucket).count()));
+        let (emptier, count) = if other.1 > one.1 { other } else { one };
+        Ok(empty(emptier).next().map(|slot| (slot, count)))
+    }
+
+    /// Whether storing a key would need a page for the index.
+    pub(super) fn lacks_slot(&self, key: &[u8]) -> Result<bool> {
+        Ok(self.empty_slot(Hash::of(&self.client, key))?.is_none() && self.lookup(key)?.is_none())
+    }
+
+    /// Puts an entry, whose blocks the client owns, into the index. After `Done` or `Crowded` the
+    /// blocks are the arena's; after any other outcome or an error, they are still the client's.
     pub(crate) fn insert(&self, entry: &Entry<'_>, replace: bool) -> Result<Insertion> {
         let hash = Hash::of(&self.client, entry.key);
-        let (slot, old) = match self.lookup(entry.key)? {
+        let (slot, old, empty) = match self.lookup(entry.key)? {
             Some(_) if !replace => return Ok(Insertion::Present),
-            Some((slot, old)) => (slot, Some(old)),
-            None => {
-                let empty = |bucket: &'a [Word]| bucket.iter().filter(|slot| slot.get() == 0);
-                let [one, other] = hash.buckets(self.table_of(hash).1?);
-                let emptier = if empty(other).count() > empty(one).count() { other } else { one };
-                let Some(slot) = empty(emptier).next() else { return Ok(Insertion::NeedsPage) };
-                (slot, None)
-            }
+            Some((slot, old)) => (slot, Some(old), 0),
+            None => match self.empty_slot(hash)? {
+                Some((slot, empty)) => (slot, None, empty),
+                None => return Ok(Insertion::NeedsPage),
+            },
         };
         let mut records = [None; 2];
         // The key's block is marked first, because a repair finds a value through it.
@@ -70,11 +89,30 @@ impl<'a> LockedKeys<'a> {
         entry.trailer.used.set(self.tick(entry.size()));
         records.into_iter().flatten().for_each(|record| record.set_state(entry.state()));
         slot.set(hash.slot(entry.line));
-        match old {
-            Some(old) => self.retire(&old),
-            None => self.head.entries.add(1),
+        if let Some(old) = old {
+            self.retire(&old);
+            return Ok(Insertion::Done);
         }
-        Ok(Insertion::Done)
+        self.head.entries.add(1);
+        let is_crowded = self.is_at_peak() && empty <= FEW_SLOTS && self.is_crowded(entry.key);
+        Ok(if is_crowded { Insertion::Crowded } else { Insertion::Done })
+    }
+
+    /// Whether an arena that refuses has more keys than ever. Only then is a table split early,
+    /// since otherwise its page could be the room that a removal has made for a later key.
+    fn is_at_peak(&self) -> bool {
+        let (entries, peak) = (self.head.entries.get(), self.head.peak.get());
+        let is_sound = peak <= (self.client.geometry.size / LINE) as u64;
+        let is_at_peak = !self.client.geometry.has(flag::EVICT) && (entries > peak || !is_sound);
+        is_at_peak.then(|| self.head.peak.set(entries)).is_some()
+    }
+
+    /// Whether a key's table has too many keys, and can be split.
+    fn is_crowded(&self, key: &[u8]) -> bool {
+        let (number, table) = self.table_of(Hash::of(&self.client, key));
+        let keys = |table: &Table| table.as_flattened().iter().filter(|it| it.get() != 0).count();
+        table.is_ok_and(|table| keys(table) >= CROWD)
+            && self.client.shared_bits(number) < self.client.tables.max_depth
     }
 
     /// Counts bytes as stored, and returns the time.
@@ -115,8 +153,9 @@ impl<'a> LockedKeys<'a> {
         Ok(())
     }
 
-    /// Moves a table, not the root, to the client's block of one page at `offset`.
-    pub(super) fn move_table(&self, number: usize, offset: usize) -> Result<()> {
+    /// Moves a table, not the root, to the client's block of one page at `offset`. Returns the old
+    /// page, for the caller to free.
+    pub(super) fn move_table(&self, number: usize, offset: usize) -> Result<Spot<'a>> {
         let (client, place) = (self.client, &self.client.directory()[number]);
         let (old, new) = (client.table_at(number)?, &client.in_payload::<Table>(offset, 1)?[0]);
         for (from, to) in old.as_flattened().iter().zip(new.as_flattened()) {
@@ -127,7 +166,8 @@ impl<'a> LockedKeys<'a> {
         place.set((offset / PAGE) as u32);
         // Both tables are equal until this change sends the old one's readers back to the start.
         client.reshape(client.depth());
-        client.free(old_offset, BlockState::INDEX).map(drop)
+        let old = client.segment.spot(old_offset);
+        old.filter(|spot| spot.record.state() == BlockState::INDEX).ok_or_else(damaged)
     }
 
     /// Takes an entry out of the index.

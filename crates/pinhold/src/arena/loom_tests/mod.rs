@@ -28,7 +28,8 @@ impl Stage {
         let builder = Arena::anonymous().size(1 << 20).sub_pools_per_node(1);
         let geometry = builder.claim_timeout(Duration::ZERO).geometry(1, None).unwrap();
         let placement = Placement { nodes: vec![0], interleave: false };
-        let file = Draft::new(None, 0o600, false).unwrap().build(geometry, &placement).unwrap();
+        let file =
+            Draft::new(None, 0o600, false).unwrap().build(geometry, &placement, |_| {}).unwrap();
         let geometry = read_geometry(&file, "the stage").unwrap();
         let segment = Segment::map(file, geometry, Duration::ZERO).unwrap();
         let lives = [(); 3].map(|()| shm::reopen(&segment.file).unwrap());

@@ -61,6 +61,28 @@ fn get_against_removal(is_staged: bool) {
 }
 
 #[test]
+fn an_evicted_value_has_no_reader_and_one_that_has_stays() {
+    let stage = Stage::new();
+    let (reader, writer) = (stage.client(0), stage.client(1));
+    let (spot, entry) = new_entry(writer);
+    writer.lock_keys(Patience::Full).unwrap().insert(&entry, true).unwrap();
+    reader.take_lane().unwrap();
+    stage.check(move || {
+        let value = Bytes::default();
+        let reused = value.clone();
+        let evict = || {
+            let keys = writer.lock_keys(Patience::Full).unwrap();
+            let victim = keys.victim(entry.state(), false).unwrap().unwrap();
+            if keys.take_over(vec![victim]).unwrap() == Some(vec![spot.offset]) {
+                reused.write();
+            }
+            assert_eq!(keys.lookup(KEY).unwrap().is_some(), spot.record.state() == entry.state());
+        };
+        race(move || get(reader, false, |_| value.read()), evict);
+    });
+}
+
+#[test]
 fn a_reader_finds_the_old_value_or_the_new_one_whole() {
     [false, true].into_iter().for_each(get_against_replacement);
 }

@@ -41,6 +41,8 @@ pub(crate) struct ClientThread {
     thrift: Cell<u32>,
     next_to_thin: Cell<usize>,
     hazard_cursor: SpareCursor,
+    /// The census's count of stocked lanes.
+    stockings: NonNull<Word>,
 }
 
 impl ClientThread {
@@ -63,6 +65,7 @@ impl ClientThread {
             thrift: Cell::new(0),
             next_to_thin: Cell::new(0),
             hazard_cursor: SpareCursor::at(turn * 64),
+            stockings: NonNull::from(&client.header().census.stockings),
         };
         thread.settle(client.segment, client_id, current.node_rank());
         thread
@@ -134,12 +137,13 @@ impl ClientThread {
     #[inline(always)]
     pub(crate) fn push(&self, class: Class, offset: usize) -> bool {
         let (depth, (start, len)) = (&self.depths[class.index()], self.near.get());
-        let place =
-            self.lane().and_then(|lane| lane.shelves[class.index()].get(depth.get() as usize));
-        match place {
+        let Some(lane) = self.lane() else { return false };
+        match lane.shelves[class.index()].get(depth.get() as usize) {
             // A place above the depth is empty, unless its block is still being seized.
             Some(place) if offset.wrapping_sub(start) < len && shelf::put(place, offset) => {
                 depth.set(depth.get() + 1);
+                // SAFETY: the member's mapping outlives its records.
+                shelf::mark_stocked(lane, unsafe { self.stockings.as_ref() });
                 true
             }
             _ => false,

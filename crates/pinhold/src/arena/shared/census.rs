@@ -49,7 +49,13 @@ impl Segment {
         }
         let newcomer = newcomer.ok_or_else(damaged)?;
         let serial = newcomer.id.serial();
+        // One dead client often stands for many. The sooner they are buried, the fewer new blocks
+        // are laid out around theirs.
+        let deaths = census.deaths.get();
         unless_busy(newcomer.bury_among(patrol(self.used_seats(), newcomer.id), Patience::Brief))?;
+        if census.deaths.get() != deaths {
+            unless_busy(newcomer.bury_dead(Patience::Brief))?;
+        }
 
         let sit = || {
             self.seats().iter().enumerate().find_map(|(index, seat)| {

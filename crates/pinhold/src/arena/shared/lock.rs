@@ -14,7 +14,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// A holder that is never alive, so that the next client repairs what the lock guards.
 const UNSOUND: u64 = 1;
-const BRIEF: Duration = Duration::from_millis(2);
+/// How long a wait of [`Patience::Brief`] lasts.
+pub(crate) const BRIEF: Duration = Duration::from_millis(2);
 /// How often the lookout asks whether the holder has died.
 const LOOKOUT_PERIOD: Duration = Duration::from_millis(2);
 

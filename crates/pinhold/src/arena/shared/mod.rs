@@ -6,6 +6,7 @@ pub(super) mod shelf;
 
 mod client;
 mod groups;
+mod pause;
 mod wait;
 
 mod reach;
@@ -26,7 +27,8 @@ pub(super) use census::cannot_join;
 pub(super) use client::Client;
 pub(super) use hazard::{FROZEN, Protected, Trial, hazard_line, hazard_seat};
 pub(super) use invariants::{check_clients, comes_true, ensure, is_issued};
-pub(super) use lock::{Guard, Patience, poll, unless_busy};
+pub(super) use lock::{BRIEF, Guard, Patience, poll, unless_busy};
 pub(super) use pace::{Locked, Pace};
+pub(super) use pause::with_cost;
 pub(super) use protect::SpareCursor;
 pub(super) use segment::{Segment, damaged};

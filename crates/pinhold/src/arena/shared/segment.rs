@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU8;
 use std::time::Duration;
 
 use crate::arena::format::{
@@ -23,12 +24,12 @@ pub(crate) unsafe trait AnyBits {}
 
 macro_rules! any_bits {
     ($($name:ty),*) => {$(
-        // SAFETY: the type has only `Word`s, `Half`s and padding.
+        // SAFETY: the type has only atomics and padding.
         unsafe impl AnyBits for $name {}
     )*};
 }
 
-any_bits!(Word, Half, Header, SubPool, Lane, Page, Seat, Record, Table, Trailer);
+any_bits!(Word, Half, Header, SubPool, Lane, Page, Seat, Record, Table, Trailer, AtomicU8);
 
 pub(crate) struct Segment {
     writable: SharedMapping,

@@ -1,0 +1,140 @@
+//! Storing a value: its block, its key's block, and its slot in the index.
+
+use super::block::Block;
+use super::format::{LINE, PAGE, flag};
+use super::heap::Shape;
+use super::keys::{Entry, Insertion, LockedKeys, Purpose, check_key};
+use super::opened::Arena;
+use super::room::Home;
+use super::shared::{Client, Patience};
+use crate::runtime::callback::say;
+use crate::{Error, Rejected, Result};
+
+/// Up to this length a value's block is made with room for its key. Beyond it, that room could
+/// cost far more than a block for the key alone.
+const SMALL: usize = 1024;
+
+/// What is shown a new entry once, with no lock held, before the entry can be in the index. A
+/// hazard that it takes protects the value from the start. Its error is the put's.
+type Preview<'a> = &'a mut dyn FnMut(&Entry<'_>) -> Result<()>;
+
+/// How a value is stored. By default, it is stored only if its key has none.
+#[derive(Default)]
+pub(super) struct Terms<'a> {
+    pub(super) replace: bool,
+    /// Keys that start with this are not evicted to make room.
+    pub(super) spared: Option<&'a [u8]>,
+    pub(super) preview: Option<Preview<'a>>,
+}
+
+impl Arena {
+    /// Stores a copy of `value`, and says whether it did.
+    pub(super) fn store_copy(&self, key: &[u8], value: &[u8], terms: Terms<'_>) -> Result<bool> {
+        check_key(key)?;
+        let together = Entry::block_len(value.len(), key.len());
+        let shape = self.shape(if together <= SMALL { together } else { value.len() }, LINE)?;
+        let key_block = (together > shape.capacity()).then(|| self.key_shape(key));
+        let purpose = Purpose { key: Some(key), key_block, spared: terms.spared };
+        let mut block = self.alloc_for(shape, &purpose)?;
+        block[..value.len()].copy_from_slice(value);
+        let is_stored = self.enter(key, &block, value.len(), terms)?;
+        if is_stored {
+            block.disown();
+        }
+        Ok(is_stored)
+    }
+
+    /// Makes a block the value of a key, and says whether it did.
+    pub(super) fn publish_block(
+        &self,
+        key: &[u8],
+        block: Block,
+        terms: Terms<'_>,
+    ) -> Result<bool, Rejected<Block>> {
+        match check_key(key).and_then(|()| self.enter(key, &block, block.len(), terms)) {
+            Ok(true) => {
+                block.disown();
+                Ok(true)
+            }
+            Ok(false) => Ok(false),
+            Err(error) => Err(Rejected::new(error, block)),
+        }
+    }
+
+    /// The block of a key that is apart from its value. Evicting a key evicts its value too, so in
+    /// an arena that evicts, the keys' slabs are kept away from the values.
+    fn key_shape(&self, key: &[u8]) -> Shape {
+        let mut shape = Shape::new(Entry::block_len(0, key.len()), LINE);
+        shape.from_end = self.geometry().has(flag::EVICT);
+        shape
+    }
+
+    /// Makes the first `len` bytes of a block a key's value. After `Ok(true)` the block is the
+    /// arena's.
+    fn enter(&self, key: &[u8], block: &Block, len: usize, terms: Terms<'_>) -> Result<bool> {
+        if !std::ptr::eq(block.member(), self.member()) {
+            return Err(Error::invalid(
+                "cannot publish the block: it came from another arena, or from another opening of \
+                 this one. Allocate it here, or export it and claim it here.",
+            ));
+        }
+        let (client, spot) = block.owned()?;
+        let together = Entry::block_len(len, key.len());
+        let purpose = Purpose { key: Some(key), key_block: None, spared: terms.spared };
+        let apart = || self.alloc_for(self.key_shape(key), &purpose);
+        let apart = (together > spot.capacity).then(apart).transpose()?;
+        let end = apart.as_ref().map_or(spot.offset + together, |own| own.offset() + own.len());
+        let value = spot.offset..spot.offset + len;
+        // SAFETY: the entry goes into spare room of `block`, or into a block of its own.
+        let entry = unsafe { Entry::write(client.segment, end, key, value, apart.is_some()) }?;
+        terms.preview.map(|preview| preview(&entry)).transpose()?;
+
+        let mut page: Option<Block> = None;
+        loop {
+            let writer = client.lock_keys(Patience::Full)?;
+            match (writer.insert(&entry, terms.replace)?, page.take()) {
+                (outcome @ (Insertion::Done | Insertion::Crowded), _) => {
+                    apart.into_iter().for_each(Block::disown);
+                    if matches!(outcome, Insertion::Crowded) {
+                        after_change(split_early(client, &writer, key));
+                    }
+                    after_change(writer.tidy());
+                    return Ok(true);
+                }
+                (Insertion::Present, _) => return Ok(false),
+                (Insertion::NeedsPage, Some(page)) => {
+                    writer.split(key, page.offset())?;
+                    page.disown();
+                }
+                (Insertion::NeedsPage, None) => {
+                    // Finding room may need this lock.
+                    drop(writer);
+                    let ((shape, home), purpose) =
+                        (table(client), Purpose { key: None, ..purpose });
+                    page = Some(self.allocate(shape, Some(home), &purpose)?);
+                }
+            }
+        }
+    }
+}
+
+/// A page for the index. It comes from the end of the arena, because it cannot be evicted.
+fn table(client: Client<'_>) -> (Shape, Home) {
+    let mut shape = Shape::new(PAGE, LINE);
+    shape.from_end = true;
+    (shape, Home::only(client.geometry.sub_pools - 1))
+}
+
+/// Splits the table of `key` if a page is free.
+#[cold]
+fn split_early(client: Client<'_>, writer: &LockedKeys<'_>, key: &[u8]) -> Result<()> {
+    let (shape, home) = table(client);
+    client.take_free(shape, &home)?.map_or(Ok(()), |offset| writer.split(key, offset))
+}
+
+/// Takes the outcome of upkeep after a change. The change has been made, so an error is only logged.
+pub(super) fn after_change(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        say!(Error, "cannot tidy the keys: {error}");
+    }
+}
