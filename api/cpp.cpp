@@ -104,6 +104,10 @@ void arenas(const Arena &arena, const char *name, int fd, const pinhold_handle &
     GIVES(View, arena.view(handle));
     GIVES(void, arena.put(key, bytes, len));
     GIVES(View, arena.get(key));
+    auto make_block = [&] { return arena.alloc(len); };
+    auto make_floats = [&]() mutable { return std::vector<float>(len); };
+    GIVES(View, arena.get_or_put(key, make_block));
+    GIVES(View, arena.get_or_put(key, std::move(make_floats)));
     GIVES(std::vector<View>, arena.get_many({key, "key"}));
     GIVES(std::vector<View>, arena.get_many(std::vector<const char *>()));
     GIVES(pinhold_arena_stats, arena.stats());

@@ -456,6 +456,17 @@ PINHOLD_API pinhold_status pinhold_arena_get(pinhold_arena *arena, const void *k
  * with NULL data, if keys[i] has no value. On failure all the views are empty. */
 PINHOLD_API pinhold_status pinhold_arena_get_many(pinhold_arena *arena, const void *const *keys,
     const size_t *key_lens, size_t count, pinhold_view *views);
+/* Views the key's value, which `make` makes if there is none. Of all threads and processes that
+ * miss the key at once, one calls `make`, and the others wait for as long as its process runs. If
+ * it fails, dies or is stopped for two seconds, one of them takes over.
+ *
+ * `make` allocates the empty `value` with pinhold_arena_alloc, fills it, and returns PINHOLD_OK.
+ * The block becomes the value with no copy, unless the key has got one meanwhile. Any other result
+ * of `make` is returned as it is, and the block is freed. `make` may use the arena, but not throw,
+ * longjmp, or wait for another thread that asks for the same key. */
+PINHOLD_API pinhold_status pinhold_arena_get_or_put(pinhold_arena *arena, const void *key,
+    size_t key_len, pinhold_status (*make)(void *context, pinhold_block *value), void *context,
+    pinhold_view *view);
 PINHOLD_API pinhold_status pinhold_arena_remove_key(pinhold_arena *arena, const void *key,
     size_t key_len);
 PINHOLD_API pinhold_status pinhold_arena_clear(pinhold_arena *arena);

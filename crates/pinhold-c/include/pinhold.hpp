@@ -7,12 +7,16 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <exception>
 #include <initializer_list>
+#include <iterator>
 #include <memory>
 #include <memory_resource>
 #include <new>
 #include <stdexcept>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -260,6 +264,32 @@ public:
         if (status != PINHOLD_NOT_FOUND) check(status);
         return found;
     }
+    // `make()` returns a Block, which becomes the value with no copy, or else a container to copy,
+    // such as a std::vector. What it throws reaches the caller. See pinhold_arena_get_or_put.
+    template <class Make>
+    [[nodiscard]] View get_or_put(std::string_view key, Make &&make) const {
+        struct Call {
+            const Arena &arena;
+            Make &make;
+            std::exception_ptr thrown;
+        } call{*this, make, nullptr};
+        auto fill = [](void *context, pinhold_block *value) -> pinhold_status {
+            auto &[arena, function, thrown] = *static_cast<Call *>(context);
+            try {
+                *value = std::exchange(*arena.block_of(function()).raw(), pinhold_block{});
+                return PINHOLD_OK;
+            } catch (...) {
+                thrown = std::current_exception();
+                return PINHOLD_INTERNAL;
+            }
+        };
+        View view;
+        pinhold_status status =
+            pinhold_arena_get_or_put(raw(), key.data(), key.size(), fill, &call, view.raw());
+        if (call.thrown) std::rethrow_exception(call.thrown);
+        check(status);
+        return view;
+    }
     // `keys` is a range of what converts to std::string_view. A view is empty as that of get is.
     template <class Keys = std::initializer_list<std::string_view>>
     [[nodiscard]] std::vector<View> get_many(const Keys &keys) const {
@@ -285,6 +315,16 @@ public:
     }
     pinhold_arena_counters counters() const {
         return detail::stats<pinhold_arena_counters>(pinhold_arena_get_counters, raw());
+    }
+
+private:
+    static Block block_of(Block block) { return block; }
+    template <class Container>
+    Block block_of(const Container &items) const {
+        static_assert(std::is_trivially_copyable_v<std::decay_t<decltype(*std::data(items))>>);
+        Block block = alloc(std::size(items) * sizeof *std::data(items));
+        if (block->len != 0) std::memcpy(block->data, std::data(items), block->len);
+        return block;
     }
 };
 

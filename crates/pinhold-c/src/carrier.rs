@@ -81,7 +81,12 @@ impl<T: Carried> Carrier<T> {
 
     /// Takes the value out, and leaves the struct empty.
     pub(crate) fn take(&mut self) -> Outcome<T> {
-        self.take_if_full().inspect(|value| value.handoff().release()).ok_or_else(|| empty(T::NAME))
+        self.take_if_any().ok_or_else(|| empty(T::NAME))
+    }
+
+    /// The same, where an empty struct is no error.
+    pub(crate) fn take_if_any(&mut self) -> Option<T> {
+        self.take_if_full().inspect(|value| value.handoff().release())
     }
 
     #[inline(always)]

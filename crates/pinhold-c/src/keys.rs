@@ -1,7 +1,7 @@
 //! An arena's keys and values.
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 
 use pinhold::{Arena, Block, View};
 
@@ -99,6 +99,42 @@ unsafe extern "C" fn pinhold_arena_get_many(
         }
         Ok(())
     })
+}
+
+/// The result is a number, because `make` may return any.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_arena_get_or_put(
+    arena: Option<&Arena>,
+    key: *const u8,
+    key_len: usize,
+    make: Option<unsafe extern "C" fn(*mut c_void, *mut Carrier<Block>) -> c_int>,
+    context: *mut c_void,
+    view: Out<'_, Carrier<View>>,
+) -> c_int {
+    let mut made = 0;
+    let get = || {
+        let (arena, make) = (required(arena, "arena")?, required(make, "make")?);
+        // SAFETY: the caller keeps the header's rules.
+        let key = unsafe { array(key, key_len, "key") }?;
+        let fill = || {
+            // SAFETY: a zeroed struct is an empty one.
+            let mut block: Carrier<Block> = unsafe { mem::zeroed() };
+            // SAFETY: the caller keeps the header's rules.
+            made = in_program(|| unsafe { make(context, &raw mut block) });
+            Handoff::Key(key).release();
+            match (block.take_if_any(), made) {
+                (Some(block), 0) => Ok(block),
+                (None, 0) => Err(Status::InvalidInput.because(
+                    "`make` returned PINHOLD_OK and left `value` empty. Allocate the block there.",
+                )),
+                // The thread's last error stays as `make` left it.
+                _ => Err(Status::Internal),
+            }
+        };
+        arena.get_or_publish(key, fill).inspect(|_| Handoff::Key(key).acquire())
+    };
+    let status = guard(|| Carrier::give(view, get));
+    if made == 0 { status as c_int } else { made }
 }
 
 #[unsafe(no_mangle)]

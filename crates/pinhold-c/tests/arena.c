@@ -166,6 +166,52 @@ static void many_keys_are_looked_up_at_once(void) {
     pinhold_arena_destroy(arena);
 }
 
+struct recipe {
+    pinhold_arena *arena;
+    size_t len;
+    pinhold_status result;
+    int signal, calls;
+};
+
+static pinhold_status make(void *context, pinhold_block *value) {
+    struct recipe *recipe = context;
+    recipe->calls++;
+    if (recipe->len == 0) return recipe->result;
+    pinhold_status status = pinhold_arena_alloc(recipe->arena, recipe->len, 0, value);
+    if (status != PINHOLD_OK) return status;
+    if (recipe->signal) raise(recipe->signal);
+    strcpy(value->data, "made");
+    return recipe->result;
+}
+
+static void a_missing_value_is_made_once(void) {
+    pinhold_arena *arena = anonymous(2 * MIB, 0);
+    struct recipe recipe = {.arena = arena, .len = MIB, .signal = SIGKILL};
+    pinhold_view view;
+    pid_t child = fork();
+    if (child == 0) _exit(pinhold_arena_get_or_put(arena, "key", 3, make, &recipe, &view));
+    CHECK(!succeeded(child));
+    recipe = (struct recipe){.arena = arena, .len = MIB, .result = -77};
+    CHECK(pinhold_arena_get_or_put(arena, "key", 3, make, &recipe, &view) == -77 && !view.data);
+    recipe = (struct recipe){.arena = arena, .len = 4 * MIB};
+    FAILS(pinhold_arena_get_or_put(arena, "key", 3, make, &recipe, &view), PINHOLD_EXHAUSTED,
+          "cannot allocate 4 MiB");
+    FAILS(pinhold_arena_get_or_put(arena, "key", 3, NULL, NULL, &view), PINHOLD_INVALID_INPUT,
+          "make");
+    FAILS(pinhold_arena_get_or_put(arena, "key", 3, make, &recipe, NULL), PINHOLD_INVALID_INPUT,
+          "view");
+    recipe.len = 0;
+    FAILS(pinhold_arena_get_or_put(arena, "key", 3, make, &recipe, &view), PINHOLD_INVALID_INPUT,
+          "left `value` empty");
+    recipe = (struct recipe){.arena = arena, .len = MIB};
+    for (int turn = 0; turn < 2; turn++) {
+        OK(pinhold_arena_get_or_put(arena, "key", 3, make, &recipe, &view));
+        CHECK(recipe.calls == 1 && view.len == MIB && !strcmp(view.data, "made"));
+        OK(pinhold_view_release(&view));
+    }
+    pinhold_arena_destroy(arena);
+}
+
 static void a_full_arena_refuses_or_evicts(void) {
     static char value[100 * KIB];
     for (int evicts = 0; evicts < 2; evicts++) {
@@ -214,6 +260,7 @@ int main(void) {
         CASE(a_frozen_block_lasts_as_long_as_its_views),
         CASE(keys_have_values),
         CASE(many_keys_are_looked_up_at_once),
+        CASE(a_missing_value_is_made_once),
         CASE(a_full_arena_refuses_or_evicts),
         CASE(an_arena_larger_than_the_budget_has_keys),
     };

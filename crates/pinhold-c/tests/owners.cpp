@@ -90,12 +90,28 @@ static void blocks_and_values_pass_through_an_arena() {
     CHECK(Attachment(arena, Domain::mlock()).hold(block->data, block->len)->data == block->data);
 }
 
+static void a_missing_value_is_made_or_its_exception_thrown() {
+    auto options = sized<pinhold_arena_options>();
+    options.size = 2 * MIB;
+    Arena arena = Arena::open(nullptr, options);
+    try {
+        CHECK(!arena.get_or_put("floats", []() -> Block { throw 7; }) && false);
+    } catch (int thrown) {
+        CHECK(thrown == 7);
+    }
+    auto floats = arena.get_or_put("floats", [] { return std::vector<float>{1, 2, 3}; });
+    CHECK(floats->len == 12 && static_cast<const float *>(floats->data)[2] == 3);
+    CHECK(arena.get_or_put("floats", [&] { return arena.alloc(5); })->data == floats->data);
+    CHECK(arena.get_or_put("block", [&] { return arena.alloc(5); })->len == 5);
+}
+
 int main() {
     static const test_case cases[] = {
         CASE(owners_end_what_they_own_once),
         CASE(failures_are_thrown),
         CASE(containers_live_in_a_pool),
         CASE(blocks_and_values_pass_through_an_arena),
+        CASE(a_missing_value_is_made_or_its_exception_thrown),
     };
     return run_cases(cases, COUNT(cases));
 }

@@ -122,6 +122,14 @@ static int count_key(void *count, const void *key, size_t len) {
     return 0;
 }
 
+static pinhold_status make_value(void *context, pinhold_block *value) {
+    (void)context;
+    pinhold_status status = pinhold_arena_alloc(arena, sizeof(int *), 0, value);
+    if (status != PINHOLD_OK) return status;
+    *(int **)value->data = parcel();
+    return PINHOLD_OK;
+}
+
 static void *use_arena(void *number) {
     static uint64_t mailbox[THREADS][2];
     unsigned seed = (size_t)number;
@@ -162,6 +170,11 @@ static void *use_arena(void *number) {
         }
         key = 'a' + rand_r(&seed) % 20;
         if (pinhold_arena_get(arena, &key, 1, &view) == PINHOLD_OK) {
+            CHECK(**(int *const *)view.data == 7);
+            OK(pinhold_view_release(&view));
+        }
+        key = 'a' + rand_r(&seed) % 20;
+        if (pinhold_arena_get_or_put(arena, &key, 1, make_value, NULL, &view) == PINHOLD_OK) {
             CHECK(**(int *const *)view.data == 7);
             OK(pinhold_view_release(&view));
         }

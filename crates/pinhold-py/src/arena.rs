@@ -16,7 +16,7 @@ use crate::block::Block;
 use crate::error::OrRaise;
 use crate::memory::{Borrowed, View, lock};
 use crate::value::{self, Draft};
-use crate::{foreign, key, options};
+use crate::{foreign, key, once, options};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -147,6 +147,22 @@ impl Store {
         copy: Option<bool>,
     ) -> PyResult<Option<Object<'py>>> {
         self.find(key)?.map_or(Ok(default), |view| value::decode(&view, copy).map(Some))
+    }
+
+    /// The value of a key, as `get` gives it. If there is none, `make()` makes it.
+    ///
+    /// Of all threads and processes that miss the key at once, one calls `make`, and the others
+    /// wait for as long as its process runs. If it raises, dies or is stopped for two seconds, one
+    /// of them takes over.
+    #[pyo3(signature = (key, make, /, *, copy = None))]
+    fn get_or_put<'py>(
+        &self,
+        key: &Object<'py>,
+        make: &Object<'py>,
+        copy: Option<bool>,
+    ) -> PyResult<Object<'py>> {
+        let view = once::get_or_put(&self.arena()?, &key::encode(key)?, make)?;
+        value::decode(&Bound::new(key.py(), View(view))?, copy)
     }
 
     fn _get_many<'py>(

@@ -55,9 +55,9 @@ unsafe fn convert<T>(function: Unary<T>, value: &Object<'_>) -> T {
 /// `callable(*arguments)`.
 pub fn call<'py>(
     callable: &Object<'py>,
-    arguments: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
+    arguments: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>>,
 ) -> PyResult<Object<'py>> {
-    let arguments = arguments.into_pyobject(callable.py())?;
+    let arguments = arguments.into_pyobject(callable.py()).map_err(Into::into)?;
     // SAFETY: the two kinds of function are called alike. This function takes any object and a
     // tuple, and returns a new reference, or null with an exception.
     unsafe {

@@ -10,6 +10,7 @@ mod key;
 mod value;
 
 mod block;
+mod once;
 mod options;
 
 mod arena;

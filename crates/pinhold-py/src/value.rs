@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use pinhold::Arena;
+use pinhold::arena::Vacancy;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -76,6 +77,10 @@ impl Draft {
         places(self.header.len(), self.parts.iter().map(Borrowed::len))
     }
 
+    fn len(&self) -> usize {
+        self.places().last().map_or(self.header.len(), |place| place.end)
+    }
+
     fn write(&self, target: &mut [u8]) {
         let mut end = self.header.len();
         target[..end].copy_from_slice(&self.header);
@@ -86,12 +91,23 @@ impl Draft {
         }
     }
 
+    /// Stores the value unless the key has one by now, and returns the key's. Release the GIL.
+    pub fn fill(&self, arena: &Arena, vacancy: Vacancy<'_>) -> pinhold::Result<pinhold::View> {
+        if let Some(bytes) = [0; SMALL].get_mut(..self.len()) {
+            self.write(bytes);
+            return vacancy.put(bytes);
+        }
+        let mut block = arena.alloc(self.len())?;
+        self.write(&mut block);
+        vacancy.publish(block)
+    }
+
     /// Stores the value, and says whether it did. This copies and may wait, so release the GIL.
     pub fn store(&self, arena: &Arena, key: &[u8], replace: bool) -> pinhold::Result<bool> {
         if !replace && arena.contains(key)? {
             return Ok(false);
         }
-        let len = self.places().last().map_or(self.header.len(), |place| place.end);
+        let len = self.len();
         if len <= SMALL {
             let bytes = &mut [0; SMALL][..len];
             self.write(bytes);

@@ -17,6 +17,7 @@ Arena.drop_dataset(self, name)
 Arena.folder
 Arena.get(self, key, /, default=None, *, copy=None)
 Arena.get_many(self, keys, /, default=None, *, copy=None)
+Arena.get_or_put(self, key, make, /, *, copy=None)
 Arena.items(self)
 Arena.keys(self)
 Arena.list()

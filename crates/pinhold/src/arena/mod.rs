@@ -58,6 +58,9 @@ mod sparing;
 mod stats;
 
 mod batch;
+mod maker;
+
+mod once;
 
 #[cfg(all(test, not(loom)))]
 mod crash_tests;
@@ -72,6 +75,8 @@ pub use builder::ArenaBuilder;
 pub use counters::ArenaCounters;
 pub use handle::Handle;
 pub use map::Keys;
+#[doc(hidden)]
+pub use once::{Vacancy, Waited};
 // With a glob, `api/rust.txt` names `Arena` by this module and not by the crate's root.
 pub use opened::*;
 #[doc(hidden)]

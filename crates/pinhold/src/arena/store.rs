@@ -71,7 +71,13 @@ impl Arena {
 
     /// Makes the first `len` bytes of a block a key's value. After `Ok(true)` the block is the
     /// arena's.
-    fn enter(&self, key: &[u8], block: &Block, len: usize, terms: Terms<'_>) -> Result<bool> {
+    pub(super) fn enter(
+        &self,
+        key: &[u8],
+        block: &Block,
+        len: usize,
+        terms: Terms<'_>,
+    ) -> Result<bool> {
         if !std::ptr::eq(block.member(), self.member()) {
             return Err(Error::invalid(
                 "cannot publish the block: it came from another arena, or from another opening of \

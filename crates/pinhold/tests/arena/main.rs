@@ -13,6 +13,7 @@ mod forks;
 mod guest;
 mod keys;
 mod kills;
+mod makers;
 mod making;
 mod model;
 mod script;

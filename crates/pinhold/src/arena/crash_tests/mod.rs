@@ -1,6 +1,7 @@
 //! Kills a real process before each write of each protocol, and then the process that recovers.
 
 mod forgeries;
+mod makers;
 mod races;
 mod scenes;
 mod stops;
@@ -21,7 +22,7 @@ static SIGNAL: AtomicI32 = AtomicI32::new(0);
 /// Runs before every write to an arena's metadata.
 #[inline]
 pub(super) fn step() {
-    // Relaxed: only a victim, which has one thread, ever sets them.
+    // Relaxed: only a victim ever sets them, and they publish nothing.
     if FUSE.load(Relaxed) != 0 && FUSE.fetch_sub(1, Relaxed) == 1 {
         // SAFETY: the call takes no pointers.
         unsafe { libc::raise(SIGNAL.load(Relaxed)) };

@@ -189,6 +189,22 @@ pub(crate) struct Lane {
     pub(crate) hazards: [Word; LANE_HAZARDS],
     /// The offsets of idle blocks that the client owns, or 0.
     pub(crate) shelves: [[Word; SHELF_DEPTH]; CLASSES],
+    /// One bucket of the table of pledges. It has nothing to do with the lane's thread.
+    pub(crate) pledges: [PledgePlace; LANE_PLEDGES],
+}
+
+pub(crate) const LANE_PLEDGES: usize = 16;
+
+/// Where a client says that it is making the value of some key. All of it is a hint.
+#[repr(C)]
+pub(crate) struct PledgePlace {
+    /// The low half of the maker's id above the low half of the key's hash, made odd; or 0.
+    pub(crate) word: Word,
+    /// A count that changes while the maker's process runs.
+    pub(crate) beats: Half,
+    /// The number of the place for which the maker itself waits, plus 1; or 0.
+    pub(crate) awaited: Half,
+    pub(crate) waiters: Waiters,
 }
 
 pub(crate) const BUCKET_SLOTS: usize = 8;
@@ -222,6 +238,7 @@ const _: () = {
     assert!(offset_of!(SubPool, slabs) == 1920 && offset_of!(SubPool, tickets) == 2176);
     assert!(offset_of!(Lane, lookups) == 128 && offset_of!(Lane, hazards) == 256);
     assert!(offset_of!(Lane, stock) == 8 && offset_of!(Lane, shelves) == 384);
+    assert!(offset_of!(Lane, pledges) == 3712 && size_of::<PledgePlace>() == 24);
     assert!(size_of::<SubPool>() == PAGE && size_of::<Lane>() == PAGE);
     assert!(size_of::<Table>() == PAGE && size_of::<Record>() == 16);
     assert!(size_of::<Page>() == 32 && size_of::<Seat>() == 32 && size_of::<Trailer>() == 32);

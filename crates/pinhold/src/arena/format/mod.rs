@@ -26,8 +26,8 @@ pub(super) use geometry::{
 };
 pub(super) use hash::hash;
 pub(super) use layout::{
-    BINS, BUCKET_SLOTS, BUCKETS, Header, KeysWriter, LANE_HAZARDS, Lane, NO_NODE, Page, Pause,
-    SETTINGS_LEN, SHELF_DEPTH, Seat, SubPool, Table, Trailer, Waiters,
+    BINS, BUCKET_SLOTS, BUCKETS, Header, KeysWriter, LANE_HAZARDS, LANE_PLEDGES, Lane, NO_NODE,
+    Page, Pause, PledgePlace, SETTINGS_LEN, SHELF_DEPTH, Seat, SubPool, Table, Trailer, Waiters,
 };
 pub(super) use state::{BlockState, ClientId, DETAIL_BITS, Kind, Record, Ticket};
 pub(super) use units::{LINE, LINE_BITS, MAX_ALIGN, PAGE};

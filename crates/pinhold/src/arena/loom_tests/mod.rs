@@ -2,6 +2,7 @@
 //! through [`super::format::model`].
 
 mod claims;
+mod pledges;
 mod views;
 
 use std::fs::File;

@@ -6,10 +6,10 @@ use crate::arena::heap::Spot;
 use crate::arena::keys::Entry;
 use crate::arena::shared::{Client, Patience, SpareCursor};
 
-const KEY: &[u8] = b"key";
+pub(super) const KEY: &[u8] = b"key";
 
 /// A block with an entry for `KEY` that is not in the index yet.
-fn new_entry(client: Client<'_>) -> (Spot<'_>, Entry<'_>) {
+pub(super) fn new_entry(client: Client<'_>) -> (Spot<'_>, Entry<'_>) {
     let spot = allocate(client, PAGE);
     let (end, value) = (spot.offset + PAGE, spot.offset..spot.offset + 8);
     // SAFETY: the client owns the whole block.
@@ -17,7 +17,7 @@ fn new_entry(client: Client<'_>) -> (Spot<'_>, Entry<'_>) {
 }
 
 /// Looks `KEY` up with a hazard in the first lane, and has `read` use the value at the line found.
-fn get(reader: Client<'_>, is_staged: bool, read: impl FnOnce(u64)) -> bool {
+pub(super) fn get(reader: Client<'_>, is_staged: bool, read: impl FnOnce(u64)) -> bool {
     let protect =
         |line| reader.protect(line, Some(&reader.segment.lanes()[0]), &SpareCursor::at(0));
     let mut found = None;

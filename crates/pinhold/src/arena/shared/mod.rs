@@ -13,6 +13,7 @@ mod reach;
 
 mod hazard;
 mod lock;
+mod pledge;
 
 mod census;
 mod invariants;
@@ -30,5 +31,6 @@ pub(super) use invariants::{check_clients, comes_true, ensure, is_issued};
 pub(super) use lock::{BRIEF, Guard, Patience, poll, unless_busy};
 pub(super) use pace::{Locked, Pace};
 pub(super) use pause::with_cost;
+pub(super) use pledge::{HEARTBEAT, Pledge, Pledged, Vigil};
 pub(super) use protect::SpareCursor;
 pub(super) use segment::{Segment, damaged};
