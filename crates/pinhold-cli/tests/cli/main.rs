@@ -6,6 +6,7 @@ mod doctor;
 mod guest;
 mod input;
 mod promised;
+mod released;
 mod settings;
 mod streams;
 mod support;

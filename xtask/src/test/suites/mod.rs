@@ -15,6 +15,7 @@ mod manual;
 mod oldest;
 mod packages;
 mod python;
+mod released;
 mod rust;
 
 use std::process::Command;
@@ -39,6 +40,7 @@ pub(super) const SUITES: &[Suite] = &[
     Suite { name: "c", about: "the installed C library and hooks", run: c::library },
     Suite { name: "hosts", about: "beside libfabric, UCX and Open MPI", run: hosts::all },
     Suite { name: "api", about: "the public interfaces, as promised", run: api::snapshots },
+    Suite { name: "released", about: "the first release in one arena", run: released::shared },
     Suite { name: "asan", about: "the library under AddressSanitizer", run: asan::tests },
     Suite { name: "oldest", about: "everything compiles with `rust-version`", run: oldest::check },
     Suite { name: "aarch64", about: "an Arm kernel with 16 KiB pages", run: aarch64::tests },
