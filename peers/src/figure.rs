@@ -23,6 +23,11 @@ impl Figure {
         Self::between("cost", ours / theirs, [ours, theirs], against, unit)
     }
 
+    /// How many times as fast `ours` is, for work that is too long to be timed in windows.
+    pub fn speedup(ours: f64, against: &str, theirs: f64, unit: &str) -> Self {
+        Self::between("speedup", theirs / ours, [ours, theirs], against, unit)
+    }
+
     /// Sets the target.
     pub fn at_least(self, target: f64) -> Self {
         self.with("at_least", target)
@@ -67,10 +72,14 @@ impl Pairs {
     }
 
     fn median(&self, of: fn([f64; 2]) -> f64) -> f64 {
-        let mut values: Vec<_> = self.times.iter().copied().map(of).collect();
-        values.sort_by(f64::total_cmp);
-        values[values.len() / 2]
+        median(self.times.iter().copied().map(of).collect())
     }
+}
+
+/// The middle one of some measurements.
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 #[cfg(test)]

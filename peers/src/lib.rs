@@ -14,7 +14,7 @@ mod shim;
 mod side;
 
 pub use compare::{Pairs, compare, compare_in_processes};
-pub use figure::Figure;
+pub use figure::{Figure, median};
 pub use floor::floor;
 pub use memory::{Mapping, resident_bytes};
 pub use registrar::Idle;

@@ -5,9 +5,12 @@ mod blocks;
 mod boost;
 mod iceoryx;
 mod keys;
+mod killed;
+mod making;
 mod sizes;
 mod space;
 mod views;
+mod watching;
 
 use anyhow::Result;
 use peers::{Rows, Side, compare, compare_in_processes, each, floor, opaque};
@@ -71,6 +74,10 @@ fn main() {
         let [large, small] = [4 * GIB, 16 * MIB].map(|size| Arena::anonymous().size(size).create());
         Ok(compare(attaching(&large?), attaching(&small?))?.cost())
     });
+
+    watching::add(&rows);
+    making::add(&rows);
+    killed::add(&rows);
 
     for (case, count, len) in [("600KB", 1000, 600_000), ("100B", 1_000_000, 100)] {
         rows.add(&format!("keys/lmdb/{case}"), || {
