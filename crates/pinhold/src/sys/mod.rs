@@ -55,6 +55,16 @@ pub(crate) fn check<T: Copy + Into<i64>>(result: T) -> io::Result<T> {
     if result.into() == -1 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+/// Repeats a call that a signal interrupted.
+pub(crate) fn retry<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            other => return other,
+        }
+    }
+}
+
 /// Starts to load the cache line at `address`, which need not be mapped.
 #[inline(always)]
 pub(crate) fn prefetch<T>(address: *const T) {

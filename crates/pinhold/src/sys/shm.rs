@@ -8,8 +8,8 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::check;
 use super::descriptor::past_streams;
+use super::{check, retry};
 
 /// The path that leads to an open file, whatever has become of its name.
 fn path_of(file: &File) -> String {
@@ -121,15 +121,5 @@ impl ByteLock {
     pub(crate) fn is_taken(file: &File, byte: u64) -> io::Result<bool> {
         let found = Self::Exclusive.call(file, libc::F_OFD_GETLK, byte)?;
         Ok(libc::c_int::from(found.l_type) != Self::Released as libc::c_int)
-    }
-}
-
-/// Repeats a call that a signal interrupted.
-fn retry<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    loop {
-        match call() {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            other => return other,
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::{io, ptr};
 
-use crate::sys::{check, descriptor};
+use crate::sys::{check, descriptor, retry};
 
 const REGISTER_BUFFERS2: libc::c_uint = 15;
 const REGISTER_BUFFERS_UPDATE: libc::c_uint = 16;
@@ -124,16 +124,11 @@ impl Ring {
     fn call<T>(&self, opcode: libc::c_uint, argument: &T) -> io::Result<()> {
         let argument = ptr::from_ref(argument);
         self.with_fd(|fd| {
-            loop {
-                // SAFETY: for both opcodes the kernel only reads, and checks each address.
-                let result = unsafe {
-                    libc::syscall(libc::SYS_io_uring_register, fd, opcode, argument, size_of::<T>())
-                };
-                match check(result) {
-                    Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                    other => return other.map(drop),
-                }
-            }
+            // SAFETY: for both opcodes the kernel only reads, and checks each address.
+            let call = || unsafe {
+                libc::syscall(libc::SYS_io_uring_register, fd, opcode, argument, size_of::<T>())
+            };
+            retry(|| check(call())).map(drop)
         })
     }
 }
