@@ -271,7 +271,17 @@ fn evicting_across_sub_pools() {
 
 #[test]
 fn forking_with_views() {
-    at_every_write(plain, from_the_start(|_| _ = is_killed(0, |_| {})), nothing_more);
+    // The victim counts the fork's end after its child exists, so it can die before that child.
+    // The orphan is a living client with views, and the space comes back only when it has ended.
+    let set = || {
+        // SAFETY: the call takes only numbers.
+        assert_eq!(unsafe { libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1 as libc::c_ulong) }, 0);
+        plain()
+    };
+    at_every_write(set, from_the_start(|_| _ = is_killed(0, |_| {})), |_, ()| {
+        // SAFETY: the status may be null.
+        while unsafe { libc::wait(std::ptr::null_mut()) } > 0 {}
+    });
 }
 
 #[test]
