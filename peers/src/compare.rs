@@ -54,7 +54,8 @@ pub fn compare_in_processes<'a>(ours: Side<'a>, theirs: Side<'a>) -> Result<Pair
     })
 }
 
-fn fork(child: impl FnOnce()) -> libc::pid_t {
+/// Runs `child` in a process that ends with this one, and returns its id.
+pub fn fork(child: impl FnOnce()) -> libc::pid_t {
     // SAFETY: the child runs only its worker, which a row writes for that, and leaves by `_exit`.
     unsafe {
         let id = libc::fork();

@@ -13,7 +13,7 @@ mod rows;
 mod shim;
 mod side;
 
-pub use compare::{Pairs, compare, compare_in_processes};
+pub use compare::{Pairs, compare, compare_in_processes, fork};
 pub use figure::{Figure, median};
 pub use floor::floor;
 pub use memory::{Mapping, resident_bytes};

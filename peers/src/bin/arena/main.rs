@@ -7,6 +7,7 @@ mod iceoryx;
 mod keys;
 mod killed;
 mod making;
+mod once;
 mod sizes;
 mod space;
 mod views;
@@ -93,5 +94,6 @@ fn main() {
         });
     }
     batches::add(&rows);
+    once::add(&rows);
     views::add(&rows);
 }
