@@ -62,7 +62,7 @@ impl Client<'_> {
     /// Buries the dead, and frees the blocks on all shelves.
     fn go_round(self, patience: Patience) -> Result<()> {
         let outcome = self.bury_dead(patience);
-        for lane in self.used_lanes() {
+        for lane in self.used_lanes().iter().filter(|lane| lane.client.get() != 0) {
             // A busy sub-pool is not reported here, because its sweep fails too.
             self.clear_shelves(lane, patience)?;
         }

@@ -177,13 +177,12 @@ impl Client<'_> {
 
     fn full(self, shape: Shape) -> Error {
         let quarantine = ", and keeps a dead client's blocks until its devices are done";
-        let waiting = self.used_seats().iter().any(|seat| seat.dead_since.get() != 0);
         let message = format!(
             "cannot allocate {}: the arena, of {}, has no free run that long{}. Free blocks, {}, \
              or create a larger arena.",
             ByteSize(shape.len),
             ByteSize(self.geometry.size),
-            if waiting { quarantine } else { "" },
+            if self.has_quarantine() { quarantine } else { "" },
             if self.geometry.has(flag::EVICT) { "drop views" } else { "remove keys" },
         );
         Error::new(ErrorKind::Exhausted, message)

@@ -1,5 +1,7 @@
 //! Storing a value: its block, its key's block, and its slot in the index.
 
+use std::hint::black_box;
+
 use super::block::Block;
 use super::format::{LINE, PAGE, flag};
 use super::heap::Shape;
@@ -36,6 +38,7 @@ impl Arena {
         let key_block = (together > shape.capacity()).then(|| self.key_shape(key));
         let purpose = Purpose { key: Some(key), key_block, spared: terms.spared };
         let mut block = self.alloc_for(shape, &purpose)?;
+        fault_around(&block[..value.len()]);
         block[..value.len()].copy_from_slice(value);
         let is_stored = self.enter(key, &block, value.len(), terms)?;
         if is_stored {
@@ -122,6 +125,12 @@ impl Arena {
             }
         }
     }
+}
+
+/// Reads a few of `bytes` before they are written. Each process faults on its first use of each page,
+/// and the kernel then maps the 64 KiB around a page that is read, but not around one that is written.
+fn fault_around(bytes: &[u8]) {
+    bytes.iter().step_by(64 << 10).chain(bytes.last()).for_each(|&byte| _ = black_box(byte));
 }
 
 /// A page for the index. It comes from the end of the arena, because it cannot be evicted.

@@ -55,11 +55,11 @@ fn what_format_1_leaves_spare_is_ignored_and_kept() {
     set_setting(&file, 3, !31);
     set_setting(&file, 14, u64::MAX);
     // In the header, the first sub-pool and the first lane.
-    let spare = [224..256, 280..384, 472..512, 528..640, 656..1920, 8248..8256, 8312..8320];
+    let spare = [232..256, 280..384, 472..512, 528..640, 656..1920, 8248..8256, 8312..8320];
     let spare = spare.into_iter().chain([10_320..10_368, 10_376..12_288]);
     let spare = Vec::from_iter(spare.chain([16_400..16_512, 16_528..16_640]));
     // What the first release left spare and is now a hint may have any value too.
-    let hints = [168..224, 456..472, 1920..4096, 8232..8248, 16_392..16_400, 20_096..20_480];
+    let hints = [168..232, 456..472, 1920..4096, 8232..8248, 16_392..16_400, 20_096..20_480];
     for bytes in spare.iter().cloned().chain(hints) {
         file.write_all_at(&vec![0xa5; bytes.len()], bytes.start as u64).unwrap();
     }

@@ -67,6 +67,8 @@ pub(crate) struct Census {
     pub(crate) stockings: Word,
     /// `stockings` before the marked lanes were last cleared.
     pub(crate) stockings_cleared: Word,
+    /// Not 0 if a dead client may be in quarantine. It is a hint, for the message of a refusal.
+    pub(crate) quarantine: Word,
 }
 
 #[repr(C, align(128))]

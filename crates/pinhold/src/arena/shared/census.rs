@@ -165,6 +165,18 @@ impl<'a> Client<'a> {
         }
         let waited = now.abs_diff(seat.dead_since.get());
         // Both readings are rounded down, so an equal difference may be a little too short.
-        waited <= self.geometry.quarantine_ms
+        let is_in_quarantine = waited <= self.geometry.quarantine_ms;
+        is_in_quarantine.then(|| self.header().census.quarantine.set(1)).is_some()
+    }
+
+    /// Whether a dead client's blocks are being kept for its devices.
+    pub(crate) fn has_quarantine(self) -> bool {
+        let hint = &self.header().census.quarantine;
+        if hint.get() == 0 {
+            return false;
+        }
+        let is_kept = self.used_seats().iter().any(|seat| seat.dead_since.get() != 0);
+        hint.set(is_kept.into());
+        is_kept
     }
 }

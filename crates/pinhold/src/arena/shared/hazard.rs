@@ -5,7 +5,7 @@
 //! makes the target unreachable, passes a fence, and then scans the hazards. So one sees the other.
 
 use super::segment::{Segment, first};
-use crate::arena::format::{ClientId, LANE_HAZARDS, LINE_BITS, Word};
+use crate::arena::format::{ClientId, LANE_HAZARDS, LINE, LINE_BITS, Word};
 use crate::runtime::barrier;
 
 /// Added to the line of a frozen block. A lookup may briefly protect a line that has stopped being
@@ -41,16 +41,43 @@ impl Drop for Trial<'_> {
 pub(crate) enum Protected {
     /// The lines, sorted.
     Lines(Vec<u64>),
+    /// Two bits for each line of the arena, where the lines are too many to sort.
+    Bitmap(Vec<u64>),
     /// Some client protects everything, until its burial.
     Everything,
     /// Forks kept spoiling the scan.
     Unknown,
 }
 
+/// The word and the mask of a line in [`Protected::Bitmap`].
+fn bit_of(line: u64) -> (usize, u64) {
+    let bit = (line & !FROZEN) << 1 | u64::from(line & FROZEN != 0);
+    (bit as usize / 64, 1 << (bit % 64))
+}
+
 impl Protected {
+    /// The result for some `lines` of an arena of `size` bytes.
+    fn of(mut lines: Vec<u64>, size: usize) -> Self {
+        let words = size / LINE / 32;
+        if lines.len() < words / 8 {
+            lines.sort_unstable();
+            return Self::Lines(lines);
+        }
+        let mut bitmap = vec![0; words];
+        // A line beyond the arena comes from a damaged hazard, and protects nothing.
+        for (word, mask) in lines.into_iter().map(bit_of).filter(|&(word, _)| word < words) {
+            bitmap[word] |= mask;
+        }
+        Self::Bitmap(bitmap)
+    }
+
     pub(crate) fn contains(&self, line: u64) -> bool {
         match self {
             Self::Lines(lines) => lines.binary_search(&line).is_ok(),
+            Self::Bitmap(bitmap) => {
+                let (word, mask) = bit_of(line);
+                bitmap.get(word).is_some_and(|word| word & mask != 0)
+            }
             Self::Everything | Self::Unknown => true,
         }
     }
@@ -132,10 +159,24 @@ impl Segment {
                 return Protected::Everything;
             }
             if copies.get() == before {
-                lines.sort_unstable();
-                return Protected::Lines(lines);
+                return Protected::of(lines, self.geometry.size);
             }
         }
         Protected::Unknown
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bitmap_has_the_same_lines_as_a_list() {
+        let lines = Vec::from_iter((1..100).map(|it| it * 163 + it % 2 * FROZEN));
+        let [bitmap, list] = [1 << 20, 1 << 30].map(|size| Protected::of(lines.clone(), size));
+        assert!(matches!((&bitmap, &list), (Protected::Bitmap(_), Protected::Lines(_))));
+        for line in (0..20_000).flat_map(|line| [line, line | FROZEN]) {
+            assert_eq!([bitmap.contains(line), list.contains(line)], [lines.contains(&line); 2]);
+        }
     }
 }
