@@ -3,6 +3,8 @@
 mod batches;
 mod blocks;
 mod boost;
+mod crowds;
+mod eviction;
 mod iceoryx;
 mod keys;
 mod killed;
@@ -96,4 +98,6 @@ fn main() {
     batches::add(&rows);
     once::add(&rows);
     views::add(&rows);
+    crowds::add(&rows);
+    eviction::add(&rows);
 }
