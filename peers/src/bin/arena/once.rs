@@ -17,8 +17,9 @@ const TURNS: usize = 3;
 /// Making a value in a crowd takes this many dependent multiplications, which is some milliseconds.
 const STEPS: usize = 4_000_000;
 const AGAINST: &str = "get, put_if_absent and get";
+const VALUE: Value = &[7; 4 * KIB];
 
-type Value = [u8; 4 * KIB];
+type Value = &'static [u8];
 type Way = fn(&Arena, [u8; 8], &dyn Fn() -> Value) -> View;
 
 pub fn add(rows: &Rows) {
@@ -62,7 +63,7 @@ fn alone(arena: Arena, way: Way, stride: usize) -> Side<'static> {
         let mut key = 0;
         each(move || {
             key += stride;
-            opaque(way(&arena, key.to_le_bytes(), &|| [7; _]).len());
+            opaque(way(&arena, key.to_le_bytes(), &|| VALUE).len());
         })
     })
 }
@@ -90,7 +91,8 @@ fn crowd(processes: usize, way: Way) -> Result<Crowd> {
     let make = || {
         // Relaxed: the count is read after the processes have ended.
         makes.fetch_add(1, Relaxed);
-        [(0..STEPS).fold(3, |number: usize, _| opaque(number.wrapping_mul(number))) as u8; _]
+        (0..STEPS).fold(3, |number: usize, _| opaque(number.wrapping_mul(number)));
+        VALUE
     };
     let (mut gate, opener) = io::pipe()?;
     let mut opener = Some(opener);
