@@ -13,6 +13,8 @@ use crate::MIB;
 use crate::sizes::Random;
 
 const TURNS: usize = 5;
+/// No turn begins after this time. A `check` of the largest arena takes many seconds.
+const LIMIT: Duration = Duration::from_secs(20);
 
 type Call = fn(&Arena) -> pinhold::Result<()>;
 
@@ -65,8 +67,8 @@ fn longest_put(arena: &Arena, keys: usize, work: impl FnOnce() -> Result<()>) ->
 /// A writer's longest put during one call, against its longest in as much time alone.
 fn stall(keys: usize, call: Call) -> Result<Figure> {
     let arena = with_keys(keys)?;
-    let (mut beside, mut alone) = (Vec::new(), Vec::new());
-    for _ in 0..TURNS {
+    let (mut beside, mut alone, begun) = (Vec::new(), Vec::new(), Instant::now());
+    while beside.len() < TURNS && begun.elapsed() < LIMIT {
         // A new client, as a monitor's command is, takes its page faults inside the locks.
         let (monitor, start) = (Arena::from_fd(&arena)?, Instant::now());
         beside.push(longest_put(&arena, keys, || Ok(call(&monitor)?))?);
