@@ -111,7 +111,7 @@ fn evicted_for_need(arena: &Arena) -> Result<Figure> {
     }
     let mut sum = 0.0;
     for key in 2 * count..2 * count + 200 {
-        let (before, len) = (arena.key_count()?, 4 * KIB << random.below(9));
+        let (before, len) = (arena.key_count()?, (4 * KIB) << random.below(9));
         arena.put(key.to_le_bytes(), &value[..len])?;
         sum += ((before + 1 - arena.key_count()?) * 4 * KIB) as f64 / len as f64;
     }
