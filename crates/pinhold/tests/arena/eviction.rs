@@ -253,3 +253,65 @@ fn the_index_makes_way_for_a_large_value() {
     assert!(present(&arena, 0..60_000) > before / 2);
     assert_all_free(&arena);
 }
+
+#[test]
+fn the_free_pages_that_a_value_takes_are_no_room_for_its_key() {
+    // With 4,000 keys the index has tables, whose pages are free once it is empty.
+    for count in [10, 4000] {
+        let arena = evicting(MIB);
+        put(&arena, 0..count, 10);
+        let whole = vec![0; arena.capacity()];
+        assert_fails(arena.put("whole", &whole), ErrorKind::Exhausted, "larger arena");
+        assert_eq!(present(&arena, 0..count), count);
+        arena.put("nearly", &whole[4 * KIB..]).unwrap();
+        assert_all_free(&arena);
+    }
+}
+
+#[test]
+fn tables_leave_the_only_run_that_is_long_enough() {
+    // Before a block at the start there is no room for the tables, so the whole index must go.
+    for (client_id, least_kept) in [(0, 0), (1, 500)] {
+        let arena = evicting(MIB);
+        let wall = arena.request(4 * KIB).client_id(client_id).alloc().unwrap();
+        let behind = arena.size() - wall.offset() - wall.len();
+        put(&arena, 0..8000, 10);
+        let count = arena.key_count().unwrap();
+        assert_fails(arena.alloc(behind + 1), ErrorKind::Exhausted, "larger arena");
+        assert_eq!(arena.key_count().unwrap(), count);
+        let block = arena.alloc(behind).unwrap();
+        assert_eq!(present(&arena, 0..8000), arena.key_count().unwrap() as u64);
+        assert!(present(&arena, 0..8000) >= least_kept);
+        drop((block, wall));
+        assert_all_free(&arena);
+    }
+}
+
+/// Blocks that take every free page.
+fn take_the_rest(arena: &Arena) -> Vec<pinhold::Block> {
+    let free = arena.stats().unwrap().free_bytes();
+    (0..free / (4 * KIB)).map(|_| arena.alloc(4 * KIB).unwrap()).collect()
+}
+
+#[test]
+fn a_slab_finds_room_in_a_value_that_crosses_a_border() {
+    let arena = evicting(MIB);
+    let first = arena.stats().unwrap().sub_pools()[0].size();
+    let _before = arena.request(first - 4 * KIB).client_id(0).alloc().unwrap();
+    // Only the run from the first sub-pool's last page to the end is long enough.
+    put(&arena, 0..1, arena.capacity() - first + 100);
+    arena.alloc(14_000).unwrap();
+}
+
+#[test]
+fn a_slab_that_would_take_the_room_of_its_key_evicts_nothing() {
+    for pages in 1..14 {
+        let arena = evicting(16 * MIB);
+        let mut rest = vec![arena.alloc(4 * KIB).unwrap()];
+        put(&arena, 0..1, pages * 4 * KIB - 100);
+        rest.extend(take_the_rest(&arena));
+        let is_stored = arena.put("key", [0; 2048]).is_ok();
+        assert_eq!(present(&arena, 0..1), u64::from(!is_stored), "{pages} pages");
+        assert!(is_stored || [1, 11].contains(&pages), "{pages} pages");
+    }
+}

@@ -269,6 +269,46 @@ fn evicting_across_sub_pools() {
     at_every_write(set, from_the_start(work), nothing_more);
 }
 
+/// Gives the index a table at the arena's end, and returns the length from `start` to there.
+fn with_table_behind(start: usize, stage: Stage) -> (Stage, usize) {
+    let count = crowd(&stage.arena, true);
+    (2..count).for_each(|key| assert!(stage.arena.remove_key(key.to_le_bytes()).unwrap()));
+    stage.arena.reclaim().unwrap();
+    let len = stage.arena.size() - start;
+    (stage, len)
+}
+
+#[test]
+fn evicting_for_a_table_that_is_in_the_way() {
+    let set = || {
+        let mut stage = evicting_stage();
+        stage.arena.put("its page is the table's", contents(4000)).unwrap();
+        stage.blocks.push(filled(&stage.arena, PAGE));
+        with_table_behind(stage.blocks[3].offset() + PAGE, stage)
+    };
+    let victim = |arena: &Arena, len: &usize, fuse: Fuse| {
+        // As in a split, most writes only fill a page that nobody else sees.
+        Fuse(if fuse.0 < 200 { fuse.0 } else { fuse.0 + 310 }).light();
+        forget(arena.alloc(*len).unwrap());
+        assert!(!arena.contains("its page is the table's").unwrap());
+    };
+    at_every_write(set, victim, |arena, _| assert!(arena.contains("read").unwrap()));
+}
+
+#[test]
+fn evicting_the_whole_index() {
+    let set = || {
+        let stage = Stage { blocks: Vec::new(), views: Vec::new(), ..evicting_stage() };
+        with_table_behind(stage.arena.geometry().payload, stage)
+    };
+    let victim = |arena: &Arena, len: &usize, fuse: Fuse| {
+        fuse.light();
+        forget(arena.alloc(*len).unwrap());
+    };
+    // A victim that has left nothing behind is buried only on request.
+    at_every_write(set, victim, |arena, _| arena.reclaim().unwrap());
+}
+
 #[test]
 fn forking_with_views() {
     // The victim counts the fork's end after its child exists, so it can die before that child.

@@ -1,11 +1,12 @@
 //! Making a block inside one sub-pool.
 
+use std::iter::successors;
 use std::ops::Range;
 
 use super::extent::{bin_of, filled_bin};
 use super::locked::Heap;
 use crate::Result;
-use crate::arena::format::{BlockState, Class, Kind, PAGE};
+use crate::arena::format::{BlockState, Class, Half, Kind, PAGE};
 use crate::arena::shared::Segment;
 
 /// What an allocation asks for.
@@ -77,6 +78,22 @@ impl Segment {
         self.sub_pools().iter().any(|sub_pool| {
             shape.slab_class.is_some_and(|class| sub_pool.slabs[class.index()].get() != 0)
                 || filled_bin(sub_pool, bin_of(shape.run())).is_some()
+        })
+    }
+
+    /// The same hint, for room that does not start in `pages`.
+    pub(crate) fn may_have_room_outside(&self, shape: Shape, pages: &Range<u32>) -> bool {
+        let next = |&first: &u32| self.pages().get(first as usize).map(|page| page.next.get());
+        let leads_outside = |list: &Half| {
+            // The steps are bounded, because a change or damage can turn a list into a ring.
+            let mut extents = successors(Some(list.get()), next).take(pages.len() + 1);
+            extents.find(|first| !pages.contains(first)).is_some_and(|first| first != 0)
+        };
+        self.sub_pools().iter().any(|sub_pool| {
+            let shortest = filled_bin(sub_pool, bin_of(shape.run()));
+            let bins = successors(shortest, |bin| filled_bin(sub_pool, bin + 1));
+            let slabs = shape.slab_class.map(|class| &sub_pool.slabs[class.index()]);
+            slabs.into_iter().chain(bins.map(|bin| &sub_pool.bins[bin])).any(leads_outside)
         })
     }
 }

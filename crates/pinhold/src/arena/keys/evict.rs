@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::thread;
 
 use super::entry::Entry;
-use super::survey::{Place, Survey};
+use super::survey::{Obstructed, Place, Survey};
 use super::write::LockedKeys;
 use crate::Result;
 use crate::arena::format::{BlockState, Kind, PAGE, Word};
@@ -36,7 +36,7 @@ pub(crate) struct Purpose<'k> {
 pub(crate) enum Eviction {
     /// The client has its block, at this offset.
     Made(usize),
-    /// The place changed before it was locked. Another may do.
+    /// The place changed before it was locked, or tables had to go first. Another try may do.
     Lost,
     /// The survey found no place. A whole lap might.
     NoPlace,
@@ -65,9 +65,23 @@ impl<'a> LockedKeys<'a> {
         let protected = self.client.protected();
         let survey = Survey::new(self.client.segment, shape, &protected, purpose.spared);
         let place = lead.and_then(|first| survey.confirm(first)).or_else(|| survey.choose());
-        let Some(place) = place else { return Ok(Eviction::NoPlace) };
-        if !self.leaves_room(&survey, &place, purpose)? {
-            return Ok(Eviction::Pointless);
+        if place.is_none() && lead.is_none() {
+            return Ok(Eviction::NoPlace);
+        }
+        let further = self.further_blocks(purpose)?;
+        let obstructed = || survey.obstructed(further.iter().flatten().map(|it| it.run()).sum());
+        let Some(place) = place else {
+            return match obstructed() {
+                Some(run) => self.make_way(&survey, &run, shape).map(|()| Eviction::Lost),
+                None if survey.obstructed(0).is_some() => Ok(Eviction::Pointless),
+                None => Ok(Eviction::NoPlace),
+            };
+        };
+        if !self.leaves_room(&survey, &place, further) {
+            return match obstructed().filter(|run| run.empties_index) {
+                Some(_) => self.evict_all().map(|()| Eviction::Lost),
+                None => Ok(Eviction::Pointless),
+            };
         }
         let mut victims = self.ahead_of_need(&survey, &place)?;
         let area = self.client.area(&place.pages)?;
@@ -97,20 +111,70 @@ impl<'a> LockedKeys<'a> {
         made.map_or_else(|| self.tidy().map(|()| Eviction::Lost), |made| Ok(Eviction::Made(made)))
     }
 
-    /// Whether the key's block and its slot in the index can still be had once `place` is taken.
-    fn leaves_room(
-        &self,
-        survey: &Survey<'_>,
-        place: &Place,
-        purpose: &Purpose<'_>,
-    ) -> Result<bool> {
+    /// The blocks that a put needs besides: one for its key, and one for the index.
+    fn further_blocks(&self, purpose: &Purpose<'_>) -> Result<[Option<Shape>; 2]> {
         let lacks_slot = purpose.key.map(|key| self.lacks_slot(key)).transpose()?;
         let table = lacks_slot.filter(|&lacks| lacks).map(|_| Shape::new(PAGE, PAGE));
-        Ok(purpose.key_block.into_iter().chain(table).all(|shape| {
-            place.spare >= shape.run()
-                || self.client.may_have_room(shape)
-                || survey.beside(place, shape).lap().is_some()
-        }))
+        Ok([purpose.key_block, table])
+    }
+
+    /// Whether the `further` blocks can still be had once `place` is taken.
+    fn leaves_room(&self, survey: &Survey<'_>, place: &Place, further: [Option<Shape>; 2]) -> bool {
+        let mut spare = place.spare;
+        further.into_iter().flatten().all(|shape| {
+            let fits = spare >= shape.run();
+            spare = spare.saturating_sub(if fits { shape.ample_run() } else { 0 });
+            fits || self.client.may_have_room_outside(shape, &place.pages)
+                || survey.beside(&place.pages, shape).first_place().is_some()
+        })
+    }
+
+    /// Moves as many tables out of a run as the block needs, and evicts elsewhere for their pages.
+    #[cold]
+    fn make_way(&self, survey: &Survey<'_>, run: &Obstructed, shape: Shape) -> Result<()> {
+        if run.empties_index {
+            return self.evict_all();
+        }
+        // A removed entry would pass for a victim.
+        self.collect_garbage()?;
+        let area = self.client.area(&self.client.payload_pages())?;
+        let may_stay = run.pages.len() - shape.run() as usize;
+        let mut old_pages = Vec::new();
+        for number in self.tables_in(&run.pages).skip(may_stay) {
+            let mut page = area.take_page_outside(&run.pages)?;
+            let beside = survey.beside(&run.pages, Shape::new(PAGE, PAGE));
+            if page.is_none()
+                && let Some(place) =
+                    beside.choose().or_else(|| beside.confirm(beside.first_place()?))
+                && let Some(victims) = self.victims_in(&beside, &place)?
+            {
+                self.discard(&area, victims)?;
+                page = area.take_page_outside(&run.pages)?;
+            }
+            let Some(offset) = page else { break };
+            old_pages.push(self.move_table(number, offset)?);
+        }
+        // They are freed last, since each search for a page would have to pass them.
+        old_pages.into_iter().try_for_each(|page| area.release(page).map(drop))
+    }
+
+    /// Evicts every entry, which drops the tables, or none if one has a reader.
+    #[cold]
+    fn evict_all(&self) -> Result<()> {
+        let (mut victims, mut cursor) = (Vec::new(), Some(0));
+        while let Some(at) = cursor {
+            cursor = self.scan(at, |slot, entry| {
+                victims.push(Victim { slot, word: slot.get(), entry, is_needed: true });
+            })?;
+        }
+        self.discard(&self.client.area(&self.client.payload_pages())?, victims)?;
+        self.collect_garbage()
+    }
+
+    /// Evicts the victims, unless one has a reader. `arena` has all the sub-pools.
+    fn discard(&self, arena: &Area<'_>, victims: Vec<Victim<'a>>) -> Result<()> {
+        let release = |offset| arena.release(self.client.spot(offset).ok_or_else(damaged)?);
+        self.take_over(victims)?.into_iter().flatten().try_for_each(|it| release(it).map(drop))
     }
 
     /// The victim that a block belongs to, unless its entry has left the index.
@@ -208,10 +272,15 @@ impl<'a> LockedKeys<'a> {
         Ok(protected.map(|_| blocks))
     }
 
+    /// The numbers of the tables that lie in `pages`.
+    fn tables_in(&self, pages: &Range<u32>) -> impl Iterator<Item = usize> {
+        let is_inside = |number: &usize| pages.contains(&self.client.directory()[*number].get());
+        self.client.table_numbers().skip(1).filter(is_inside)
+    }
+
     /// Moves the tables in `pages` to other free pages of the area, as long as there are any.
     pub(crate) fn move_tables(&self, area: &Area<'_>, pages: Range<u32>) -> Result<()> {
-        let is_inside = |number: &usize| pages.contains(&self.client.directory()[*number].get());
-        for number in self.client.table_numbers().skip(1).filter(is_inside) {
+        for number in self.tables_in(&pages) {
             let Some(offset) = area.take_page_outside(&pages)? else { break };
             area.release(self.move_table(number, offset)?)?;
         }

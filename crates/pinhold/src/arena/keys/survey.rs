@@ -41,6 +41,13 @@ pub(crate) struct Place {
     age: f64,
 }
 
+/// A run that is long enough for a block only if tables leave it.
+pub(super) struct Obstructed {
+    pub(super) pages: Range<u32>,
+    /// Whether the arena has too few other pages for the tables, so that the whole index must go.
+    pub(super) empties_index: bool,
+}
+
 /// A search for a place for one block.
 #[derive(Clone)]
 pub(crate) struct Survey<'a> {
@@ -66,9 +73,9 @@ impl<'a> Survey<'a> {
         Self { segment, shape, protected, spared, taken: 0..0, now, visits: Cell::new(0) }
     }
 
-    /// The search for a further block, once `place` is taken.
-    pub(super) fn beside(&self, place: &Place, shape: Shape) -> Self {
-        Self { shape, taken: place.pages.clone(), ..self.clone() }
+    /// The search for a further block, once `pages` are taken.
+    pub(super) fn beside(&self, pages: &Range<u32>, shape: Shape) -> Self {
+        Self { shape, taken: pages.clone(), visits: Cell::new(0), ..self.clone() }
     }
 
     /// The entry that a block belongs to, if that may be evicted.
@@ -141,7 +148,8 @@ impl<'a> Survey<'a> {
         if self.shape.lies_in(head.state) && !self.taken.contains(&first) {
             return self.slot_in(head).ok_or(head.end());
         }
-        let free = segment.free_ending_at(first).filter(|free| payload.contains(free));
+        let is_usable = |free: &u32| payload.contains(free) && !self.taken.contains(free);
+        let free = segment.free_ending_at(first).filter(is_usable);
         let sub_pool_of = |page: u32| segment.geometry.sub_pool_at(page as usize * PAGE);
         // A slab cannot span sub-pools.
         let can_reach = |from: u32, to: u32| {
@@ -149,7 +157,7 @@ impl<'a> Survey<'a> {
         };
         let start = free.filter(|&free| can_reach(free, first)).unwrap_or(first);
         // A table at the start adds no room, and its cost would hide the values behind it.
-        if head.state == BlockState::INDEX && start == first && first != payload.start {
+        if head.state == BlockState::INDEX && start == first {
             return Err(head.end());
         }
         let near = start as usize * PAGE..(start as usize + wanted as usize) * PAGE;
@@ -162,11 +170,13 @@ impl<'a> Survey<'a> {
             let (its_bytes, its_loss) = weight.ok_or(extent.end().max(first + 1))?;
             (bytes, loss) = (bytes + its_bytes, loss + its_loss);
             room += if its_bytes == 0 { 0 } else { extent.pages };
-            let pages = start..extent.end();
-            let reaches = can_reach(start, start + wanted - 1);
-            // Evicting the last entry drops the tables, and so their pages count after all.
-            if room >= wanted && reaches || pages == payload && pages.len() >= wanted as usize {
-                let (spare, age) = (room.saturating_sub(wanted), bytes as f64 / loss - 1.0);
+            // A value that crosses the border may have room for a slab on its far side.
+            let reaches =
+                || can_reach(start, start + wanted - 1) || !can_reach(start, extent.end() - wanted);
+            if room >= wanted && reaches() {
+                // A slab is as long as there is room for, up to its ample length.
+                let spare = room.checked_sub(self.shape.ample_run()).unwrap_or(room - wanted);
+                let (pages, age) = (start..extent.end(), bytes as f64 / loss - 1.0);
                 return Ok(Place { pages, slot: None, spare, age });
             }
         }
@@ -240,9 +250,14 @@ impl<'a> Survey<'a> {
         Some(place)
     }
 
-    /// Goes round the whole arena if need be, and returns the first page of the first place,
-    /// however young. `None` means that evicting cannot make room for the block.
+    /// Goes round the whole arena if need be, and returns the first page of a place, however young,
+    /// or of an obstructed run. `None` means that evicting cannot make room for the block.
     pub(crate) fn lap(&self) -> Option<u32> {
+        self.first_place().or_else(|| self.obstructed(0).map(|run| run.pages.start))
+    }
+
+    /// The first page of the first place from the hand on.
+    pub(super) fn first_place(&self) -> Option<u32> {
         let (hand, payload) = (self.hand(), self.segment.payload_pages());
         [hand..payload.end, payload.start..hand].into_iter().find_map(|mut pages| {
             while !pages.is_empty() {
@@ -253,6 +268,30 @@ impl<'a> Survey<'a> {
             }
             None
         })
+    }
+
+    /// The first run that has room for the block without its tables, if those can leave it and
+    /// `extra` pages remain. This reads the whole arena.
+    pub(super) fn obstructed(&self, extra: u32) -> Option<Obstructed> {
+        let (segment, wanted) = (self.segment, self.shape.run());
+        if segment.depth() == 0 || !self.shape.has_own_extent() || self.spared.is_some() {
+            return None;
+        }
+        let mut start = segment.payload_pages().start;
+        let (mut pages, mut room, mut tables) = (None, 0, 0);
+        for extent in segment.chain_from(start) {
+            match self.weigh(extent, &(0..0)) {
+                None => start = extent.end(),
+                Some((0, _)) => tables += extent.pages,
+                Some(_) => room += extent.pages,
+            }
+            pages = pages.or((extent.end() - start >= wanted).then(|| start..extent.end()));
+        }
+        let empties_index = room < wanted + extra;
+        let can_empty = || room + tables >= wanted + extra && !self.protected.has_entries();
+        pages
+            .filter(|_| !empties_index || can_empty())
+            .map(|pages| Obstructed { pages, empties_index })
     }
 }
 

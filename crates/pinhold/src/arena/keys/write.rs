@@ -194,7 +194,7 @@ impl<'a> LockedKeys<'a> {
     pub(crate) fn scan(
         &self,
         cursor: u64,
-        mut visit: impl FnMut(&Word, Entry<'a>),
+        mut visit: impl FnMut(&'a Word, Entry<'a>),
     ) -> Result<Option<u64>> {
         let reversed = |tag: u64| tag.reverse_bits() >> (64 - TAG_BITS);
         let number = self.client.table_number(reversed(cursor), self.client.depth());

@@ -81,6 +81,11 @@ impl Protected {
             Self::Everything | Self::Unknown => true,
         }
     }
+
+    /// Whether any of the lines is an entry's, and not a frozen block's.
+    pub(crate) fn has_entries(&self) -> bool {
+        !matches!(self, Self::Lines(lines) if lines.iter().all(|line| line & FROZEN != 0))
+    }
 }
 
 impl Segment {
