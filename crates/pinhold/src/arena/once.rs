@@ -144,6 +144,10 @@ impl Vacancy<'_> {
     fn fill(&self, mut store: impl FnMut(Terms<'_>) -> Result<bool>) -> Result<View> {
         let member = self.arena.member();
         loop {
+            // A value that came while this one was made must not cost room for a second.
+            if let Some(view) = self.find()? {
+                return Ok(view);
+            }
             // The hazard comes first, because the value may be evicted or removed at once.
             let mut held = None;
             let mut preview = |entry: &Entry<'_>| {
@@ -157,9 +161,6 @@ impl Vacancy<'_> {
                 let found = (Entry::at(&member.segment, line)?, trial);
                 return member
                     .with_thread(|client, thread| self.arena.view_of(client, thread, found));
-            }
-            if let Some(view) = self.find()? {
-                return Ok(view);
             }
         }
     }

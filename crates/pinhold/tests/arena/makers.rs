@@ -303,3 +303,12 @@ fn the_thread_for_heartbeats_ends_by_itself() {
         }
     });
 }
+
+#[test]
+fn a_value_that_came_meanwhile_needs_no_room_for_a_second() {
+    for when_full in [WhenFull::Refuse, WhenFull::Evict] {
+        let arena = Arena::anonymous().size(MIB).when_full(when_full).create().unwrap();
+        let make = || arena.put("key", pattern(1, 600 * KIB)).map(|()| pattern(2, 600 * KIB));
+        assert_filled(&arena.get_or_put("key", make).unwrap(), 1);
+    }
+}
