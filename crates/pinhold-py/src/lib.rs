@@ -10,15 +10,17 @@ mod key;
 mod value;
 
 mod block;
+mod fill;
 mod once;
 mod options;
 
 mod arena;
 
 mod board;
-mod gather;
 mod lease;
 mod samples;
+
+mod gather;
 
 use pyo3::prelude::*;
 
@@ -34,10 +36,10 @@ mod _native {
         arena::{Keys, Store},
         block::Block,
         board::Board,
-        gather::Rows,
+        gather::{Rows, stack},
         lease::{Lease, Lessor},
         memory::View,
-        samples::{add_sample, census, get_sample, stamp_of},
+        samples::{SampleKeys, add_rows, add_sample, address_of, census, get_sample, stamp_of},
     };
 
     /// Runs the `pinhold` command, and returns its exit code.

@@ -1,7 +1,8 @@
 //! Bytes on their way between Python's buffer protocol and an arena.
 
 use std::ffi::c_int;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyBufferError;
@@ -20,12 +21,33 @@ pub fn copying<T: Ungil>(py: Python<'_>, len: usize, copy: impl FnOnce() -> T + 
     if len < 256 << 10 { copy() } else { py.detach(copy) }
 }
 
-/// The bytes of a Python object, which can be neither freed nor resized while this lives.
-pub struct Borrowed(PyUntypedBuffer);
+/// Bytes of a Python object, which can be neither freed nor resized while this lives.
+#[derive(Clone)]
+pub struct Borrowed {
+    buffer: Arc<PyUntypedBuffer>,
+    /// It lies inside the buffer.
+    range: Range<usize>,
+}
 
 impl Borrowed {
     pub fn len(&self) -> usize {
-        self.0.len_bytes()
+        self.range.len()
+    }
+
+    pub fn address(&self) -> usize {
+        self.start().addr()
+    }
+
+    fn start(&self) -> *const u8 {
+        self.buffer.buf_ptr().cast::<u8>().wrapping_add(self.range.start)
+    }
+
+    /// The row with the number `at`, of `count` equal rows.
+    pub fn row(&self, at: usize, count: usize) -> Self {
+        assert!(at < count);
+        let len = self.len() / count;
+        let start = self.range.start + at * len;
+        Self { buffer: Arc::clone(&self.buffer), range: start..start + len }
     }
 
     /// Copies the bytes to the start of `target`.
@@ -33,7 +55,7 @@ impl Borrowed {
         let target = &mut target[..self.len()];
         // SAFETY: the source is contiguous, and as long as `target`. It is read through a pointer
         // because another thread may be writing it.
-        unsafe { target.as_mut_ptr().copy_from(self.0.buf_ptr().cast(), target.len()) };
+        unsafe { target.as_mut_ptr().copy_from(self.start(), target.len()) };
     }
 }
 
@@ -45,7 +67,7 @@ impl FromPyObject<'_, '_> for Borrowed {
         if !buffer.is_c_contiguous() {
             return Err(PyBufferError::new_err("cannot copy a buffer that is not contiguous."));
         }
-        Ok(Self(buffer))
+        Ok(Self { range: 0..buffer.len_bytes(), buffer: Arc::new(buffer) })
     }
 }
 

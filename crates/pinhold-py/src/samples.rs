@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyInt, PyList};
 
 use crate::arena::Store;
 use crate::error::OrRaise;
+use crate::fill;
 use crate::memory::{Borrowed, View};
 use crate::value::{self, Draft};
 
@@ -14,6 +15,54 @@ use crate::value::{self, Draft};
 const STAMP_LEN: usize = 25;
 /// No pickle ends with this byte.
 const STAMP_END: u8 = b'!';
+
+/// The keys of a batch's samples: a prefix, and each index in decimal.
+#[pyclass(frozen, module = "pinhold._native")]
+pub struct SampleKeys {
+    prefix: Vec<u8>,
+    text: Vec<u8>,
+    bounds: Vec<usize>,
+}
+
+impl SampleKeys {
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        self.bounds.windows(2).map(|bounds| &self.text[bounds[0]..bounds[1]])
+    }
+}
+
+#[pymethods]
+impl SampleKeys {
+    /// Gives `None` unless each index is a plain `int` of at most 64 bits.
+    #[staticmethod]
+    fn of(prefix: &[u8], indexes: &Bound<'_, PyList>) -> Option<Self> {
+        let mut text = Vec::with_capacity((prefix.len() + 8) * indexes.len());
+        let mut bounds = Vec::with_capacity(indexes.len() + 1);
+        bounds.push(0);
+        for index in indexes {
+            let index: i64 = index.cast_exact::<PyInt>().ok()?.extract().ok()?;
+            text.extend_from_slice(prefix);
+            text.extend_from_slice(itoa::Buffer::new().format(index).as_bytes());
+            bounds.push(text.len());
+        }
+        Some(Self { prefix: prefix.into(), text, bounds })
+    }
+
+    fn __len__(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    /// Whether each key is in the arena, which counts that as no lookup.
+    fn are_in(&self, arena: &Store) -> PyResult<Vec<bool>> {
+        let arena = arena.arena()?;
+        self.iter().map(|key| arena.contains(key).or_raise()).collect()
+    }
+}
+
+/// Where a contiguous buffer starts. NumPy's own ways to say so take ten times as long.
+#[pyfunction]
+pub fn address_of(buffer: Borrowed) -> usize {
+    buffer.address()
+}
 
 /// The stamp at the end of a sample's pickle, or no bytes.
 #[pyfunction]
@@ -40,8 +89,28 @@ pub fn get_sample<'py>(
 /// Stores the parts of a pickled sample, unless the key has a value.
 #[pyfunction]
 pub fn add_sample(py: Python<'_>, arena: &Store, key: &[u8], parts: Vec<Borrowed>) -> PyResult<()> {
-    let (arena, draft) = (arena.arena()?, Draft::pickled(parts));
-    py.detach(|| draft.store(&arena, key, false)).map(drop).or_raise()
+    let (arena, drafts) = (arena.arena()?, [Draft::pickled(parts)]);
+    let prefix = key.iter().rposition(|&byte| byte == b'/').map_or(key, |last| &key[..=last]);
+    py.detach(|| fill::store(&arena, prefix, [key].into_iter().zip(&drafts))).or_raise()
+}
+
+/// Stores a batch's samples as `add_sample` does, up to the first that fails. A sample's parts are
+/// its pickle, and its row of each column. One pickle alone stands for all.
+#[pyfunction]
+pub fn add_rows(
+    py: Python<'_>,
+    arena: &Store,
+    keys: &SampleKeys,
+    pickles: Vec<Borrowed>,
+    columns: Vec<Borrowed>,
+) -> PyResult<()> {
+    let (arena, count) = (arena.arena()?, keys.__len__());
+    let draft = |(at, pickle): (_, &Borrowed)| {
+        let rows = columns.iter().map(|column| column.row(at, count));
+        Draft::pickled(std::iter::once(pickle.clone()).chain(rows).collect())
+    };
+    let drafts: Vec<_> = (0..count).zip(pickles.iter().cycle()).map(draft).collect();
+    py.detach(|| fill::store(&arena, &keys.prefix, keys.iter().zip(&drafts))).or_raise()
 }
 
 /// The count of keys and of bytes for each label that follows `prefix`, up to a `/`.

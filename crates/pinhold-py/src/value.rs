@@ -25,7 +25,7 @@ const ARRAY: u16 = 1;
 const PICKLE: u16 = 2;
 
 /// Up to this length `Arena::put` keeps a value and its key in one block, which is worth a copy.
-const SMALL: usize = 1024;
+pub const SMALL: usize = 1024;
 
 pub fn encoder(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
     static ENCODE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
@@ -77,11 +77,11 @@ impl Draft {
         places(self.header.len(), self.parts.iter().map(Borrowed::len))
     }
 
-    fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.places().last().map_or(self.header.len(), |place| place.end)
     }
 
-    fn write(&self, target: &mut [u8]) {
+    pub fn write(&self, target: &mut [u8]) {
         let mut end = self.header.len();
         target[..end].copy_from_slice(&self.header);
         for (part, place) in self.parts.iter().zip(self.places()) {
@@ -205,8 +205,26 @@ pub fn decode<'py>(view: &Bound<'py, View>, copy: Option<bool>) -> PyResult<Boun
 
 /// A part of a pickled value, of which the first is the pickle. `None` for any other value.
 pub fn pickled_part(value: &[u8], index: usize) -> Option<&[u8]> {
-    let frame = Frame::read(value).ok()?.filter(|frame| frame.kind == PICKLE)?;
-    value.get(frame.places().nth(index)?)
+    pickled_parts([value], index)?.pop()
+}
+
+/// The same part of each value. A run of values with one header is parsed once.
+pub fn pickled_parts<'a>(
+    values: impl IntoIterator<Item = &'a [u8]>,
+    index: usize,
+) -> Option<Vec<&'a [u8]>> {
+    let (mut header, mut len, mut place) = (&[][..], usize::MAX, 0..0);
+    let values = values.into_iter();
+    let mut parts = Vec::with_capacity(values.size_hint().0);
+    for value in values {
+        if value.len() != len || !value.starts_with(header) {
+            let frame = Frame::read(value).ok()?.filter(|frame| frame.kind == PICKLE)?;
+            header = &value[..frame.part(0).ok()?.start];
+            (len, place) = (value.len(), frame.places().nth(index)?);
+        }
+        parts.push(value.get(place.clone())?);
+    }
+    Some(parts)
 }
 
 /// A value of bytes as a memoryview.

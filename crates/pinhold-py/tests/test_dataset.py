@@ -320,19 +320,3 @@ def test_mistakes(arena):
         CachedDataset([], arena, transform=1)
     with pytest.raises(ValueError, match="1 to 200"):
         CachedDataset([], arena, name="")
-
-
-@pytest.mark.parametrize("name", [None, "100%/a"])
-def test_a_batchs_keys_are_given_only_where_reading_them_is_right(arena, samples, name):
-    class Shifted(CachedDataset):
-        def __getitem__(self, index):
-            return super().__getitem__(index + 1)
-
-    cached = CachedDataset(samples, arena, name=name)
-    firsts(cached)
-    assert [arena[key][1] for key in cached._batch_keys([3, 1, 3])] == [3, 1, 3]
-    assert cached._batch_keys([1, slice(2)]) is cached._batch_keys([True]) is None
-    assert Shifted(samples, arena, name=name, check=False)._batch_keys([1]) is None
-    assert CachedDataset(samples, arena, transform=str)._batch_keys([1]) is None
-    samples.base = 100
-    assert cached._batch_keys([1]) is None

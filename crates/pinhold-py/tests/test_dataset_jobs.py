@@ -68,6 +68,24 @@ def test_a_full_arena_names_the_datasets_that_have_its_room(tmp_path):
     assert new.stats()["samples"] == 5
 
 
+@pytest.mark.parametrize("size", [100, 3000, 100_000])
+@pytest.mark.parametrize("name", [None, "a"])
+def test_a_dataset_evicts_other_keys_but_never_its_own_samples(size, name):
+    arena, count = Arena(size="2MiB", when_full="evict"), 3 * (2 << 20) // (size + 200)
+    for key in range(count):
+        arena[key] = bytes(size)
+    cached = CachedDataset(Made(lambda _: np.zeros(size, "u1"), count), arena, name=name)
+    shuffler, kept = np.random.default_rng(0), set()
+    for _ in range(3):
+        hits = cached.stats()["hits"]
+        for index in shuffler.permutation(count).tolist():
+            cached[index]
+        assert cached.stats()["hits"] - hits == len(kept)
+        before, kept = kept, {key for key in arena if isinstance(key, bytes)}
+        assert before <= kept
+    assert len(kept) > count / 6
+
+
 def report(cached, outbox):
     outbox.send(firsts(cached))
 
@@ -117,7 +135,7 @@ def test_stats_count_over_all_workers_and_only_for_this_dataset(arena, samples, 
     with Child(lambda: firsts(cached)):
         pass
     firsts(cached), firsts(pickle.loads(pickle.dumps(cached)))
-    cached._count_hits(20)
+    firsts(cached)
     stats = cached.stats()
     assert 20 * 400 < stats["bytes"] < 20 * 700
     counts = {"hits": 60, "misses": 20, "hit_rate": 0.75, "samples": 20, "bytes": stats["bytes"]}

@@ -21,6 +21,7 @@ from torch.utils import data
 import pinhold
 from batches import Nested, Pictures, described, draw_form, draws, fails, is_whole, seed_all
 from support import mapping_of, python
+from test_api import signature
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -266,6 +267,14 @@ def test_it_looks_like_torchs_loader(arena):
     plain = pinhold.DataLoader(Pictures(), 4, num_workers=1)
     for twin in (copy.deepcopy(loader), pickle.loads(pickle.dumps(plain))):
         assert described(list(twin)) == described(list(loader))
+
+
+def test_the_signatures_of_the_other_names_that_need_torch():
+    assert signature(pinhold.Collate) == "(arena, collate_fn=None)"
+    assert signature(pinhold.NodeSampler.__init__) == (
+        "(self, dataset, num_replicas=None, rank=None, shuffle=True, seed=0, drop_last=False, *, "
+        "nodes=None)"
+    )
 
 
 def test_collate_sends_through_its_arena(arena, folder):

@@ -4,7 +4,7 @@ import os
 import random
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,6 +59,8 @@ class Cache:
     generation: int = field(default_factory=lambda: generation)
     # Whether the last miss was slow and was stored, so that the next is worth waiting for.
     takes_turns: bool = True
+    # Whether the last miss was quick and plain and drew nothing, as `_fill` needs.
+    is_simple: bool = False
     is_full: bool = False
     full_until: float = 0.0
     warned: set[str] = field(default_factory=set)
@@ -88,7 +90,7 @@ class Cache:
             if not missing:
                 return samples, True
             wanted = [indexes[at] for at in missing]
-            batch, drew = self._load(load_many, wanted, len(wanted))
+            batch, drew = self.load(load_many, wanted, len(wanted))
             is_list = isinstance(batch, list) and len(batch) == len(wanted)
             if is_list:
                 batch = self._admit_batch([keys[at] for at in missing], batch, wanted, drew)
@@ -101,10 +103,11 @@ class Cache:
             samples[at] = sample
         return samples, True
 
-    def may_be_read_natively(self) -> bool:
+    def trusts_any(self) -> bool:
+        """Whether any hit can do without a check."""
         if watch := self.watch:
             watch.has_changed()
-        return not self.job.board[IS_STOPPED] and (watch is None or bool(watch.trusted))
+        return watch is None or bool(watch.trusted)
 
     def trusts(self, pickles: Sequence[bytes]) -> bool:
         """Whether the samples with these pickles need no check."""
@@ -115,6 +118,44 @@ class Cache:
     def trust_own_samples(self) -> None:
         if self.watch:
             self.watch.trusted.add(self.stamp)
+
+    def load(self, load: Load, index: Any, count: int) -> tuple[Any, bool]:
+        """Loads `count` samples, and says whether that moved a stream of random numbers."""
+        self.counts.add(MISSES, count)
+        began = time.monotonic()
+        loaded, drew = self.watch.observe(load, index) if self.watch else (load(index), False)
+        took = time.monotonic() - began
+        self.takes_turns, self.is_simple = took > SLOW_LOAD, took <= count * SLOW_LOAD and not drew
+        return loaded, drew
+
+    def check_first(self, prefix: bytes, batch: list[Any], indexes: list[Any]) -> None:
+        """Loads the first sample of a batch again, and stores it if the two are the same."""
+        load = self._load_alone if self.loads_batches() else self.dataset.__getitem__
+        key, (parts, _) = _names.key_of(prefix, indexes[0]), self._take_apart(batch[0])
+        if fault := self._admit(key, parts, load, indexes[0], False, True):
+            self.stop(Fault.PADS if self._gives_again(batch, indexes) else fault)
+
+    def loads_batches(self) -> bool:
+        return bool(getattr(self.dataset, "__getitems__", None))
+
+    def may_store(self) -> bool:
+        is_waiting = self.is_full and time.monotonic() < self.full_until
+        return not (is_waiting or self.job.board[IS_STOPPED])
+
+    def store(self, prefix: bytes, add: Callable[..., None], *arguments: Any) -> bool:
+        """Calls `add_sample` or `add_rows`, and says whether there was room."""
+        began = time.monotonic()
+        try:
+            add(self.arena, *arguments)
+        except UNAVAILABLE as error:
+            now = time.monotonic()
+            self.is_full, self.full_until = True, now + BACK_OFF * (now - began)
+            self._go_on_without(error)
+            if isinstance(error, MemoryError) and self.job.learn(b"full"):
+                self.name_others(prefix.split(b"/")[-2])
+            return False
+        self.is_full = False
+        return True
 
     def stop(self, fault: Fault) -> None:
         self.job.board[IS_STOPPED] = 1
@@ -201,16 +242,8 @@ class Cache:
         batch = self.dataset.__getitems__([index])
         return batch[0] if isinstance(batch, list) and len(batch) == 1 else batch
 
-    def _load(self, load: Load, index: Any, count: int) -> tuple[Any, bool]:
-        """Loads `count` samples, and says whether that moved a stream of random numbers."""
-        self.counts.add(MISSES, count)
-        began = time.monotonic()
-        outcome = self.watch.observe(load, index) if self.watch else (load(index), False)
-        self.takes_turns = time.monotonic() - began > SLOW_LOAD
-        return outcome
-
     def _miss(self, key: bytes | None, load: Load, index: Any) -> Any:
-        loaded, drew = self._load(load, index, 1)
+        loaded, drew = self.load(load, index, 1)
         parts, sample = self._take_apart(loaded)
         if fault := self._admit(key, parts, load, index, drew, False):
             self.stop(fault)
@@ -231,7 +264,7 @@ class Cache:
 
     def _gives_again(self, batch: list[Any], indexes: list[Any]) -> bool:
         with suppress(Exception):
-            if self.watch and len(batch) > 1:
+            if self.watch and len(batch) > 1 and self.loads_batches():
                 return self.watch.repeat(as_stored(batch), self.dataset.__getitems__, indexes)[0]
         return False
 
@@ -242,7 +275,7 @@ class Cache:
                 return _plain.take_apart(loaded)
             except (_plain.NotPlain, RecursionError):
                 pass
-        writer = Writer()
+        self.is_simple, writer = False, Writer()
         try:
             parts = writer.parts_of(loaded)
             sample = unpickle(parts, self.copy)
@@ -265,34 +298,19 @@ class Cache:
     ) -> Fault | None:
         """Stores a sample if that is allowed. After one that is not stored, nobody should wait."""
         verdict: Fault | Verdict = Verdict.SKIP
-        is_waiting = self.is_full and time.monotonic() < self.full_until
-        if key and parts and not is_waiting and not self.job.board[IS_STOPPED]:
+        if key and parts and self.may_store():
             watch = self.watch
             verdict = watch.judge_miss(parts, load, index, drew, is_due) if watch else Verdict.STORE
-            if verdict is Verdict.STORE and self._store(key, parts):
-                return None
+            if verdict is Verdict.STORE:
+                parts[0] = b"".join((parts[0], self.stamp))
+                if self.store(key[: key.rindex(b"/") + 1], add_sample, key, parts):
+                    return None
         self.takes_turns = False
         if isinstance(verdict, Fault):
             return verdict
         if isinstance(verdict.value, str):
             self._warn(verdict.value.format(index))
         return None
-
-    def _store(self, key: bytes, parts: list[Any]) -> bool:
-        if self.stamp:
-            parts[0] = b"".join((parts[0], self.stamp))
-        began = time.monotonic()
-        try:
-            add_sample(self.arena, key, parts)
-        except UNAVAILABLE as error:
-            now = time.monotonic()
-            self.is_full, self.full_until = True, now + BACK_OFF * (now - began)
-            self._go_on_without(error)
-            if isinstance(error, MemoryError) and self.job.learn(b"full"):
-                self.name_others(key.split(b"/")[-2])
-            return False
-        self.is_full = False
-        return True
 
     def _go_on_without(self, error: Exception) -> None:
         if not isinstance(error, MemoryError | TimeoutError):

@@ -138,13 +138,13 @@ class Sender:
         # A worker ends without destructors. This runs after its queue has been flushed, at -5.
         Finalize(self, self._sent.clear, exitpriority=-10)
 
-    def send(self, make_batch: Callable[[], Any]) -> Parcel | None:
-        """Packs the batch, unless it is `ABSENT`. It may get its storages from `storage`."""
+    def send(self, make_batch: Callable[[], Any]) -> Any:
+        """The batch as a `Parcel`, unless it is `ABSENT`. It may get storages from `storage`."""
         self._forget_received()
         used: list[tuple[_Space, Lease]] = []
         try:
             if (batch := make_batch()) is ABSENT:
-                return None
+                return ABSENT
             pickled, pieces = Packer(lambda storage: self._piece(storage, used)).pack(batch)
         finally:
             self._leases, self._batch_bytes = {}, 0

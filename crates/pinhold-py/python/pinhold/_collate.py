@@ -12,7 +12,7 @@ from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from ._arena import Arena
-from ._channel import Channel, Parcel, Sender
+from ._channel import Channel, Sender
 from ._tensors import is_ordinary
 
 
@@ -46,7 +46,7 @@ def is_torchs(function: object) -> bool:
     return bool(getattr(function, "__module__", None) == default_collate.__module__)
 
 
-def send(sender: Sender, make_batch: Callable[[], Any]) -> Parcel | None:
+def send(sender: Sender, make_batch: Callable[[], Any]) -> Any:
     """Sends a batch. Meanwhile `default_collate` stacks into the arena, whoever calls it."""
     usual = default_collate_fn_map[torch.Tensor]
     if is_torchs(usual):

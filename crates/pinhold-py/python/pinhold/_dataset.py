@@ -167,28 +167,18 @@ class CachedDataset(DatasetOnceLoaded):
         self._local = None
         self._here().trust_own_samples()
 
-    def _batch_keys(self, indexes: Sequence[Any]) -> list[bytes] | None:
-        """Where these samples are stored, or None if they must go through `__getitem__`."""
-        kind = type(self)
+    def _for_batches(self) -> tuple[Cache, bytes] | None:
+        """The cache and the start of its keys, or None if samples must go through `__getitem__`."""
+        kind, prefix = type(self), self._prefix()
         if (
             self.transform is not None
             or kind.__getitem__ is not CachedDataset.__getitem__
             or kind.__getitems__ is not CachedDataset.__getitems__
-            or set(map(type, indexes)) != {int}
-            or not self._here().may_be_read_natively()
-            or (prefix := self._prefix()) is None
+            or self._job.board[IS_STOPPED]
+            or prefix is None
         ):
             return None
-        pattern = prefix.replace(b"%", b"%%") + b"%d"
-        return [pattern % index for index in indexes]
-
-    def _trusts(self, pickles: Sequence[bytes]) -> bool:
-        """Whether the pickles that were found under the keys from `_batch_keys` may be used."""
-        return self._here().trusts(pickles)
-
-    def _count_hits(self, count: int) -> None:
-        """Counts samples that were read under the keys from `_batch_keys`."""
-        self._job.board.add(HITS, count)
+        return self._here(), prefix
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_local": None}
@@ -245,7 +235,7 @@ class _Filler:
         if self.cache is None:
             self.cache = self.cached._new_cache(Board())
         cache, prefix = self.cache, self.cached._prefix()
-        if not getattr(cache.dataset, "__getitems__", None):
+        if not cache.loads_batches():
             for index in indexes:
                 cache.sample(prefix, index)
         elif not cache.batch(prefix, indexes)[1]:

@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from . import _values
 from ._arena import ABSENT
-from ._collate import is_torchs
-from ._dataset import CachedDataset
+from ._job import HITS
 from ._native import Rows
-from ._tensors import Shape, bytes_of
+from ._request import Request
+from ._tensors import Allocate, Shape, new_batch
 
 # How many outlines are remembered, and the longest pickle that one may come from.
 MAX_OUTLINES = 4096
@@ -29,51 +28,42 @@ MAX_PICKLE_LEN = 1024
 # After a batch that cannot be gathered, this many are not tried.
 BACK_OFF = 64
 
-# Gives an untyped storage of so many bytes, or None.
-Allocate = Callable[[int], Any]
-
-
-def can_gather(dataset: Any) -> bool:
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    return isinstance(dataset, CachedDataset) and all(
-        map(is_torchs, default_collate_fn_map.values())
-    )
-
 
 class Gatherer:
-    """Makes what `default_collate` would make of a `CachedDataset`'s samples, or of a subset's."""
+    """Makes what `default_collate` would make of samples that are all cached."""
 
     def __init__(self) -> None:
         self._outlines: dict[bytes, Any] = {}
         self._to_skip = 0
+        self._was_cached = False
 
-    def batch(self, dataset: Any, indexes: Any, allocate: Allocate | None) -> Any:
-        """Gives `ABSENT` if the samples must be loaded and collated in the usual way."""
-        if self._to_skip:
-            self._to_skip -= 1
+    def batch(self, request: Request, allocate: Allocate | None) -> Any:
+        """Gives `ABSENT` if the samples must be loaded and collated."""
+        cache, count = request.cache, len(request.numbers)
+        if self._to_skip or not cache.trusts_any():
+            self._to_skip = max(self._to_skip - 1, 0)
             return ABSENT
         # Whatever goes wrong, the usual way then makes the batch or raises torch's own error.
         try:
-            cached, indexes = _beneath_subsets(dataset, indexes)
-            keys = cached._batch_keys(indexes)
-            if not keys or (rows := Rows.find(cached.arena, keys)) is None:
+            rows = Rows.find(cache.arena, request.keys, self._was_cached)
+            self._was_cached = rows is not None
+            if rows is None:
                 return ABSENT
-            if not cached._trusts(pickles := rows.pickles()):
+            # Where the samples differ only in their parts, one pickle stands for them all.
+            if not cache.trusts(pickles := rows.pickles()):
                 return ABSENT
-            functions = {Part: partial(_stack, rows, allocate), **default_collate_fn_map}
-            functions |= {kind: _strings for kind in (str, bytes) if kind in functions}
-            batch = collate(self._outlines_of(pickles), collate_fn_map=functions)
+            # `collate` changes no outline, and shares only immutable values with one.
+            known = self._outlines
+            outlines = [known[each] if each in known else self._read(each) for each in pickles]
+            functions: dict[Any, Any] = {Part: partial(_stack, rows, count, allocate)}
+            for kind, function in default_collate_fn_map.items():
+                functions[kind] = partial(_collate_atoms, function, count // len(pickles))
+            batch = collate(outlines, collate_fn_map=functions)
         except Exception:
             self._to_skip = BACK_OFF
             return ABSENT
-        cached._count_hits(len(keys))
+        cache.counts.add(HITS, count)
         return batch
-
-    def _outlines_of(self, pickles: list[bytes]) -> list[Any]:
-        """`collate` changes no sample, and shares only immutable values with one."""
-        known = self._outlines
-        return [known[each] if each in known else self._read(each) for each in pickles]
 
     def _read(self, pickled: bytes) -> Any:
         outline = _Outliner(io.BytesIO(pickled)).load()
@@ -84,23 +74,6 @@ class Gatherer:
 
 class Unusual(Exception):
     """The samples are not of a kind that can be gathered."""
-
-
-def _beneath_subsets(dataset: Any, indexes: Any) -> tuple[CachedDataset, list[Any]]:
-    # An iterator could be read only once.
-    if not isinstance(indexes, list | tuple | np.ndarray):
-        raise Unusual
-    while type(dataset) is Subset:
-        dataset, indexes = dataset.dataset, [dataset.indices[index] for index in indexes]
-    if type(indexes[0]) is not int:
-        indexes = [each.item() if _is_integer(each) else each for each in indexes]
-    return dataset, indexes
-
-
-def _is_integer(index: Any) -> bool:
-    if isinstance(index, torch.Tensor):
-        return bool(index.ndim == 0 and index.dtype in (torch.int32, torch.int64))
-    return isinstance(index, np.generic) and index.dtype.kind in "iu"
 
 
 class Part:
@@ -115,7 +88,6 @@ class Part:
         self.span = 1 + sum(
             (extent - 1) * step for extent, step in zip(shape, strides, strict=True)
         )
-        self.item_size = torch.empty(0, dtype=dtype, device="cpu").element_size()
 
 
 def _dense_strides(shape: Shape, order: Sequence[int]) -> Shape:
@@ -166,25 +138,21 @@ class _Outliner(pickle.Unpickler):
         return found
 
 
-def _strings(column: Any, **_: Any) -> Any:
-    """torch passes a column on if it starts with a string, whatever else is in it."""
-    if not set(map(type, column)) <= {str, bytes}:
+def _collate_atoms(function: Callable[..., Any], repeats: int, column: Any, **options: Any) -> Any:
+    """Collates numbers or strings, which are in the outlines themselves."""
+    # torch passes a column on if it starts with a string, whatever else is in it.
+    if isinstance(column[0], str | bytes) and not set(map(type, column)) <= {str, bytes}:
         raise Unusual
-    return column
+    return function(column * repeats, **options)
 
 
-def _stack(rows: Rows, allocate: Allocate | None, column: Any, **_: Any) -> Any:
-    part, count = column[0], len(column)
-    if column.count(part) != count or 0 in part.shape:
+def _stack(rows: Rows, count: int, allocate: Allocate | None, column: Any, **_: Any) -> Any:
+    part = column[0]
+    if column.count(part) != len(column) or 0 in part.shape:
         raise Unusual
-    storage = None
-    if allocate and part.is_contiguous:
-        storage = allocate(count * part.span * part.item_size)
     shape = (count, *part.shape) if part.is_contiguous else (count, part.span)
-    batch = torch.empty(shape if storage is None else 0, dtype=part.dtype, device="cpu")
-    if storage is not None:
-        batch.set_(storage, 0, shape)
-    rows.gather(part.number, bytes_of(batch).data, torch.get_num_threads())
+    batch, target = new_batch(shape, part.dtype, allocate if part.is_contiguous else None)
+    rows.gather(part.number, target, torch.get_num_threads())
     if part.is_contiguous:
         return batch
     samples = [row.as_strided(part.shape, part.strides) for row in batch.unbind()]

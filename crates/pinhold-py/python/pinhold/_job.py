@@ -20,7 +20,7 @@ HANDLE_LEN = 32
 TOKEN_LEN = HANDLE_LEN + 16
 
 # The words of a board. From FACTS on they are a hash table of what the job has learnt.
-HITS, MISSES, JUDGED, IS_STOPPED, IS_SLOW, FACTS = range(6)
+HITS, MISSES, JUDGED, IS_STOPPED, IS_SLOW, FILLS_SINGLY, FACTS = range(7)
 
 
 class Job:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from operator import call
 from typing import Any, TypeVar
 
 import torch.utils.data
@@ -11,7 +12,9 @@ from torch.utils.data import default_collate, get_worker_info
 from ._arena import ABSENT
 from ._channel import Channel
 from ._collate import Collate, send
-from ._gather import Gatherer, can_gather
+from ._fill import load_misses
+from ._gather import Gatherer
+from ._request import is_cached, request_for
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -44,7 +47,7 @@ def _changes(loader: DataLoader[Any]) -> dict[str, Any]:
         # A worker has its prefetched batches and the caller's. A lone one also has the one before.
         channel = Channel(None, loader.prefetch_factor + (2 if loader.num_workers == 1 else 1))
     is_usual = collate_fn is default_collate and loader.batch_sampler is not None
-    if is_usual and can_gather(loader.dataset):
+    if is_usual and is_cached(loader.dataset):
         return {
             "dataset": _Indexes(),
             "collate_fn": partial(_gather, channel, Gatherer(), loader.dataset),
@@ -72,12 +75,15 @@ def _start_worker(dataset: Any, worker_init_fn: Callable[[int], Any] | None, wor
 
 
 def _gather(channel: Channel | None, gatherer: Gatherer, dataset: Any, indexes: Any) -> Any:
-    if channel is None:
-        batch = gatherer.batch(dataset, indexes, None)
-        return default_collate(_load(dataset, indexes)) if batch is ABSENT else batch
-    sender = channel.sender()
-    parcel = send(sender, partial(gatherer.batch, dataset, indexes, sender.storage))
-    return parcel or _collate(channel, default_collate, _load(dataset, indexes))
+    sender = channel.sender() if channel else None
+    make: Any = partial(send, sender) if sender else call
+    allocate = sender.storage if sender else None
+    batch = ABSENT
+    if request := request_for(dataset, indexes):
+        batch = make(partial(gatherer.batch, request, allocate))
+        if batch is ABSENT and (collate_and_store := load_misses(request, allocate)):
+            batch = make(collate_and_store)
+    return make(partial(default_collate, _load(dataset, indexes))) if batch is ABSENT else batch
 
 
 def _load(dataset: Any, indexes: Any) -> Any:

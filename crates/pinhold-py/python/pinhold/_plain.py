@@ -48,18 +48,17 @@ def take_apart(sample: object) -> tuple[list[Any], Any]:
 def _write(value: Any, code: list[bytes], parts: list[Any], seen: set[int]) -> Any:
     kind: Any = type(value)
     if kind in ATOMS:
-        code.append(_label(value) if kind is int else _opcodes(value))
+        code.append(label_opcodes(value) if kind is int else opcodes(value))
         return value
     if kind in NUMPY_SCALARS:
-        code.append(_numpy_scalar(kind, value.tobytes()))
+        code.append(scalar_opcodes(kind, value.tobytes()))
         return value
     if id(value) in seen:
         raise NotPlain
     seen.add(id(value))
     if kind is np.ndarray and value.flags.c_contiguous:
-        code.append(_array_call(len(parts), value.dtype, value.shape))
-        # Equal dtypes may differ in their metadata and their scalar type.
-        if value.dtype.isbuiltin != 1 or value.dtype.char in "qQ":
+        code.append(array_call(len(parts), value.dtype, value.shape))
+        if not is_usual(value.dtype):
             raise NotPlain
         parts.append(copy := value.copy())
         return copy
@@ -69,7 +68,7 @@ def _write(value: Any, code: list[bytes], parts: list[Any], seen: set[int]) -> A
         for key, member in value.items():
             if type(key) not in (str, int):
                 raise NotPlain
-            code.append(_label(key))
+            code.append(label_opcodes(key))
             copy[key] = _write(member, code, parts, seen)
         code.append(pickle.SETITEMS)
         return copy
@@ -77,7 +76,7 @@ def _write(value: Any, code: list[bytes], parts: list[Any], seen: set[int]) -> A
         if len(value) > MAX_MEMBERS:
             if not ATOMS.issuperset(map(type, value)):
                 raise NotPlain
-            code.append(_opcodes(value))
+            code.append(opcodes(value))
             return value[:]
         code.append(pickle.MARK)
         copy = kind([_write(member, code, parts, seen) for member in value])
@@ -103,7 +102,7 @@ def _write_tensor(
     ):
         raise NotPlain
     seen.add(start)
-    call, length = _tensor_call(len(parts), tensor.dtype, tensor.shape, tensor.stride())
+    call, length = tensor_call(len(parts), tensor.dtype, tensor.shape, tensor.stride())
     code.append(call)
     # Not torch's copy, whose threads hang in a forked child if the parent has used them.
     copy = torch.empty_like(tensor)
@@ -114,32 +113,37 @@ def _write_tensor(
     return copy
 
 
-def _opcodes(value: object) -> bytes:
+def is_usual(dtype: np.dtype[Any]) -> bool:
+    """Equal dtypes may differ in their metadata and their scalar type."""
+    return dtype.isbuiltin == 1 and dtype.char not in "qQ"
+
+
+def opcodes(value: object) -> bytes:
     """What pushes `value`. Protocol 3 has no frames, and one memo may overwrite another."""
     return pickle.dumps(value, 3)[2:-1]
 
 
-_label = lru_cache(4096, typed=True)(_opcodes)
+label_opcodes = lru_cache(4096, typed=True)(opcodes)
 
 
 @lru_cache(4096)
-def _numpy_scalar(kind: type, data: bytes) -> bytes:
-    return _opcodes(np.frombuffer(data, kind)[0])
+def scalar_opcodes(kind: type, data: bytes) -> bytes:
+    return opcodes(np.frombuffer(data, kind)[0])
 
 
 @lru_cache(1024)
-def _array_call(part: int, dtype: np.dtype[Any], shape: Shape) -> bytes:
+def array_call(part: int, dtype: np.dtype[Any], shape: Shape) -> bytes:
     if dtype.kind not in "biuf" or not shape or 0 in shape:
         raise NotPlain
     name = name_of(np.dtype(dtype.str))
-    return READER % b"array" + _opcodes((part, name, shape, (*range(len(shape)),))) + pickle.REDUCE
+    return READER % b"array" + opcodes((part, name, shape, (*range(len(shape)),))) + pickle.REDUCE
 
 
 @lru_cache(1024)
-def _tensor_call(part: int, dtype: object, shape: Shape, strides: Shape) -> tuple[bytes, int]:
+def tensor_call(part: int, dtype: object, shape: Shape, strides: Shape) -> tuple[bytes, int]:
     """The opcodes that make a contiguous tensor, and its length in bytes."""
     name = str(dtype).removeprefix("torch.")
     if name not in TENSOR_ITEM_SIZES or 0 in shape:
         raise NotPlain
-    call = READER % b"tensor" + _opcodes((part, name, (*shape,), strides, False)) + pickle.REDUCE
+    call = READER % b"tensor" + opcodes((part, name, (*shape,), strides, False)) + pickle.REDUCE
     return call, math.prod(shape) * TENSOR_ITEM_SIZES[name]

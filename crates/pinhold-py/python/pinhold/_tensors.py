@@ -1,17 +1,24 @@
 """torch tensors to bytes and back. torch is imported only once there is a tensor."""
 
 import ctypes
+import math
 import sys
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
+# Gives an untyped storage of so many bytes, or None.
+Allocate = Callable[[int], Any]
 
 # The process's memory, by address. Slicing this is several times as quick as any way that torch has
 # to reach a small tensor's bytes. Whoever slices it must keep the tensor.
 ADDRESSES = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+# From this many bytes on a copy is left to NumPy, which releases the GIL.
+LONG = 256 << 10
 
 
 def is_ordinary(tensor: Any) -> bool:
@@ -40,8 +47,25 @@ def copy_of(data: memoryview, dtype: str, shape: Shape, strides: Shape) -> Any:
 
     tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="cpu")
     # Not torch's copy, whose threads hang in a forked child if the parent has used them.
-    np.copyto(bytes_of(tensor), np.frombuffer(data, np.uint8))
+    if 0 < (size := _span_of(shape, strides) * tensor.element_size()) < LONG:
+        start = tensor.data_ptr()
+        ADDRESSES[start : start + size] = data
+    else:
+        np.copyto(bytes_of(tensor), np.frombuffer(data, np.uint8))
     return tensor
+
+
+def new_batch(shape: Shape, dtype: Any, allocate: Allocate | None) -> tuple[Any, memoryview]:
+    """A contiguous tensor, and its bytes, which do not keep it."""
+    import torch
+
+    batch = torch.empty(0 if allocate else shape, dtype=dtype, device="cpu")
+    size = math.prod(shape) * batch.element_size()
+    if allocate:
+        storage = allocate(size)
+        batch = batch.new_empty(shape) if storage is None else batch.set_(storage, 0, shape)
+    start = batch.data_ptr()
+    return batch, ADDRESSES[start : start + size]
 
 
 def over(data: memoryview, dtype: str, shape: Shape, strides: Shape) -> Any:
@@ -54,8 +78,13 @@ def over(data: memoryview, dtype: str, shape: Shape, strides: Shape) -> Any:
 
 def span(tensor: Any) -> int:
     """How many items lie from a tensor's first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((extent - 1) * stride for extent, stride in steps) if tensor.numel() else 0
+    return _span_of(tensor.shape, tensor.stride())
+
+
+@lru_cache(1024)
+def _span_of(shape: Shape, strides: Shape) -> int:
+    steps = zip(shape, strides, strict=True)
+    return 0 if 0 in shape else 1 + sum((extent - 1) * stride for extent, stride in steps)
 
 
 def bytes_of(tensor: Any) -> NDArray[np.uint8]:

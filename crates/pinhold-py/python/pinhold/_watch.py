@@ -115,6 +115,11 @@ class Watch:
         self.drawing = 0
         return Verdict.STORE
 
+    def is_due_among(self, count: int) -> bool:
+        """Counts `count` misses at once, and says whether one of them must be checked."""
+        last = self.job.board.add(JUDGED, count)
+        return any(last - count < number <= last for number in DUE)
+
     def is_fresh(self, hit: object, origin: bytes, load: Load, index: Any) -> bool:
         """Whether the dataset still gives a sample that it gave, or that one made alike gave."""
         fact = self._state_with(origin) if self.job.board[IS_SLOW] else None

@@ -19,8 +19,11 @@ const TORCH_TESTS: [&str; 3] = [
     "crates/pinhold-py/tests/test_loader_jobs.py",
 ];
 /// These run with the oldest torch, and with the newest.
-const LOADER_TESTS: [&str; 2] =
-    ["crates/pinhold-py/tests/test_loader.py", "crates/pinhold-py/tests/test_loader_memory.py"];
+const LOADER_TESTS: [&str; 3] = [
+    "crates/pinhold-py/tests/test_loader.py",
+    "crates/pinhold-py/tests/test_loader_fill.py",
+    "crates/pinhold-py/tests/test_loader_memory.py",
+];
 
 pub fn all(run: &mut Run) -> Result<()> {
     if let Err(lack) = python::check_machine() {
