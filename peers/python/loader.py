@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from typing import Any
 import lmdb
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 import pinhold
@@ -30,6 +32,7 @@ Row = dict[str, Any]
 
 IMAGES, IMAGE_SHAPE = 4096, (3, 224, 224)
 TEXTS, TEXT_LEN = 65536, 128
+PHOTOS, PHOTO_SIZE = 512, (500, 375)
 PAGE = 4096
 SECONDS = 5
 
@@ -44,6 +47,12 @@ def write_files(folder: Path) -> None:
         with database.begin(write=True) as writing:
             for index, image in enumerate(images):
                 writing.put(index.to_bytes(4), image.data, append=True)
+    # Detail at two scales, which gives files of about the size of ImageNet's.
+    for index in range(PHOTOS):
+        coarse = Image.fromarray(random.integers(16, 240, (30, 40, 3), np.uint8)).resize(PHOTO_SIZE)
+        grain = random.integers(-16, 16, (*PHOTO_SIZE[::-1], 1))
+        pixels = (np.asarray(coarse) + grain).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.jpg", quality=92)
     os.sync()
 
 
@@ -86,6 +95,21 @@ class Texts:
         return {"input_ids": ids, "attention_mask": mask}
 
 
+class Photos:
+    arena_size = "80MiB"
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __len__(self) -> int:
+        return PHOTOS
+
+    def __getitem__(self, index: int) -> Any:
+        with Image.open(self.folder / f"{index}.jpg") as photo:
+            scaled = photo.resize(IMAGE_SHAPE[1:], Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(scaled)), index % 1000
+
+
 class LmdbImages:
     """Reads without a copy or a lock, in one transaction."""
 
@@ -107,7 +131,7 @@ class LmdbImages:
 
 @dataclass
 class Side:
-    """`way` is "torch", "torch by batches", "pinhold" or "pinhold cached"."""
+    """`way` is "torch" or "pinhold", perhaps followed by "cached" or "by batches"."""
 
     way: str
     data: Callable[[Path], Any]
@@ -115,7 +139,7 @@ class Side:
 
     def loaders(self, folder: Path, batch_size: int, order: Any) -> Iterator[Any]:
         dataset = self.data(folder)
-        if self.way == "pinhold cached":
+        if self.way.endswith("cached"):
             dataset = pinhold.CachedDataset(dataset, pinhold.Arena(size=dataset.arena_size))
         sampler = RandomSampler(dataset, generator=order)
         options = {"sampler": sampler, "batch_size": batch_size}
@@ -148,8 +172,11 @@ def memory(data: Path | None) -> float:
     return (private + sum(files.values())) / 2**20
 
 
-def serve(side: Side, folder: Path, batch_size: int, parent: Connection) -> None:
-    """Chooses the best number of workers, and then runs an epoch for each seed that it gets."""
+def serve(side: Side, folder: Path, batch_size: int, is_first: bool, parent: Connection) -> None:
+    """Chooses the best number of workers, and then runs an epoch for each seed that it gets.
+
+    With `is_first`, each epoch is the first of a new loader over a new dataset.
+    """
     order = torch.Generator()
 
     def epoch(loader: Any, seed: int) -> tuple[float, int]:
@@ -161,13 +188,19 @@ def serve(side: Side, folder: Path, batch_size: int, parent: Connection) -> None
     def settled_time(loader: Any) -> float:
         return statistics.median([epoch(loader, seed)[0] for seed in range(5)][2:])
 
-    best = min(side.loaders(folder, batch_size, order), key=settled_time)
-    parent.send(best.num_workers)
+    loaders = partial(side.loaders, folder, batch_size, order)
+    loader = next(loaders()) if is_first else min(loaders(), key=settled_time)
+    parent.send(loader.num_workers)
     while (seed := parent.recv()) is not None:
-        parent.send(epoch(best, seed))
+        if is_first:
+            loader = next(loaders())
+        outcome = epoch(loader, seed)
+        if side.way.endswith("cached") and len(loader.dataset.arena) != len(loader.dataset):
+            raise RuntimeError("not all samples were cached")
+        parent.send(outcome)
     # A full cache never reads the files, so they need not stay in the page cache.
-    data = None if side.way == "pinhold cached" else folder
-    parent.send(max(memory(data) for at, _ in enumerate(best) if at % 4 == 0))
+    data = None if side.way.endswith("cached") and not is_first else folder
+    parent.send(max(memory(data) for at, _ in enumerate(loader) if at % 4 == 0))
 
 
 @dataclass
@@ -176,14 +209,17 @@ class Case:
     theirs: Side
     batch_size: int
     against: str
-    at_least: float | None = None
+    target: float | None = None
+    # First epochs are measured as a cost, and later ones as a speedup.
+    is_first: bool = False
 
     def rows(self, name: str, folder: Path) -> list[Row]:
         spawn, pipes, processes, workers = multiprocessing.get_context("spawn"), [], [], []
         try:
             for side in (self.ours, self.theirs):
                 pipe, far = spawn.Pipe()
-                process = spawn.Process(target=serve, args=(side, folder, self.batch_size, far))
+                arguments = side, folder, self.batch_size, self.is_first, far
+                process = spawn.Process(target=serve, args=arguments)
                 process.start()
                 far.close()
                 pipes.append(pipe)
@@ -196,17 +232,19 @@ class Case:
                 pipe.close()
                 process.join()
         against = f"{self.against}; {workers[1]} workers against pinhold's {workers[0]}"
+        speedup = statistics.median(theirs / ours for ours, theirs in pairs)
         speed = {
             "name": name,
-            "measure": "speedup",
-            "result": statistics.median(theirs / ours for ours, theirs in pairs),
+            "measure": "cost" if self.is_first else "speedup",
+            "result": 1 / speedup if self.is_first else speedup,
             "ours": statistics.median(ours for ours, _ in pairs),
             "theirs": statistics.median(theirs for _, theirs in pairs),
             "unit": "ms",
             "against": against,
             "pairs": len(pairs),
         }
-        target = {} if self.at_least is None else {"at_least": self.at_least}
+        bound = "at_most" if self.is_first else "at_least"
+        target = {} if self.target is None else {bound: self.target}
         sizes = {"result": ours - theirs, "ours": ours, "theirs": theirs, "unit": "MiB"}
         size = {"name": f"{name}/memory", "measure": "excess", "against": "the same", **sizes}
         return [speed | target, size]
@@ -229,6 +267,13 @@ def take_turns(pipes: list[Connection]) -> list[tuple[float, float]]:
     return pairs
 
 
+def first_epoch(
+    way: str, data: Any, workers: tuple[int], batch_size: int, target: float | None
+) -> Case:
+    ours, theirs = Side(f"{way} cached", data, workers), Side(way, data, workers)
+    return Case(ours, theirs, batch_size, "the same loader with no cache", target, is_first=True)
+
+
 def cases() -> dict[str, Case]:
     two, none, best = (2,), (0,), (0, 2)
     memmap = f"torch {torch.__version__} on a memmap"
@@ -249,6 +294,10 @@ def cases() -> dict[str, Case]:
         "uncached-64/two-workers": Case(
             Side("pinhold", Images, two), Side("torch", Images, two), 64, memmap, 3
         ),
+        "first-epoch/tokens-256": first_epoch("pinhold", Texts, none, 256, 2),
+        "first-epoch/jpeg-64": first_epoch("pinhold", Photos, two, 64, 1.1),
+        "first-epoch/torchs-loader/tokens-256": first_epoch("torch", Texts, none, 256, None),
+        "first-epoch/torchs-loader/jpeg-64": first_epoch("torch", Photos, two, 64, None),
     }
 
 
