@@ -149,30 +149,28 @@ fn putting_replacing_and_removing() {
     });
 }
 
-/// Stores keys until the index has split, or would with the next. Returns how many. The arena must
-/// evict, since otherwise its tables split early.
-fn crowd(arena: &Arena, split: bool) -> u32 {
-    let has_room = |key: u32| {
-        let segment = &arena.member().segment;
-        let buckets =
-            crate::arena::keys::Hash::of(segment, &key.to_le_bytes()).buckets(segment.root());
-        buckets.into_iter().flatten().any(|slot| slot.get() == 0)
-    };
-    let stored = (0..).take_while(|&key| has_room(key));
+/// Stores keys in a new stage until its index has split once, or would with the next. Also returns
+/// how many. The arena must evict, since otherwise its tables split early.
+fn crowded(new: impl Fn() -> Stage, split: bool) -> (Stage, u32) {
+    let stage = new();
+    let (arena, segment) = (&stage.arena, &stage.arena.member().segment);
+    let hash = |key: u32| crate::arena::keys::Hash::of(segment, &key.to_le_bytes());
+    let slots = |key: u32| hash(key).buckets(segment.root()).into_iter().flatten();
+    let stored = (0..).take_while(|&key| slots(key).any(|slot| slot.get() == 0));
     let count = stored.map(|key| arena.put(key.to_le_bytes(), contents(8)).unwrap()).count() as u32;
+    // In about one arena in a thousand, the key's buckets would still be full after one split.
+    if slots(count).all(|slot| (slot.get() ^ hash(count).tag()) & 1 == 0) {
+        return crowded(new, split);
+    }
     if split {
         arena.put(count.to_le_bytes(), contents(8)).unwrap();
     }
-    count + u32::from(split)
+    (stage, count + u32::from(split))
 }
 
 #[test]
 fn splitting_the_index() {
-    let set = || {
-        let stage = evicting_stage();
-        let count = crowd(&stage.arena, false);
-        (stage, count)
-    };
+    let set = || crowded(evicting_stage, false);
     let victim = |arena: &Arena, count: &u32, fuse: Fuse| {
         // Writes 80 to 500 only fill a page that nobody else sees, so they are passed over.
         Fuse(if fuse.0 < 80 { fuse.0 } else { fuse.0 + 420 }).light();
@@ -187,11 +185,7 @@ fn splitting_the_index() {
 
 #[test]
 fn moving_a_table() {
-    let set = || {
-        let stage = evicting_stage();
-        let count = crowd(&stage.arena, true);
-        (stage, count)
-    };
+    let set = || crowded(evicting_stage, true);
     let victim = |arena: &Arena, _: &u32, fuse: Fuse| {
         let client = arena.member().client().unwrap();
         let page = client.directory()[1].get();
@@ -209,8 +203,7 @@ fn moving_a_table() {
 #[test]
 fn clearing_and_dropping_the_index() {
     let set = || {
-        let stage = evicting_stage();
-        let count = crowd(&stage.arena, true);
+        let (stage, count) = crowded(evicting_stage, true);
         (2..count).for_each(|key| assert!(stage.arena.remove_key(key.to_le_bytes()).unwrap()));
         stage.arena.reclaim().unwrap();
         (stage, ())
@@ -269,23 +262,25 @@ fn evicting_across_sub_pools() {
     at_every_write(set, from_the_start(work), nothing_more);
 }
 
-/// Gives the index a table at the arena's end, and returns the length from `start` to there.
-fn with_table_behind(start: usize, stage: Stage) -> (Stage, usize) {
-    let count = crowd(&stage.arena, true);
+/// A stage with a table at the arena's end, and the length from the stage's last block to there.
+fn with_table_behind(new: impl Fn() -> Stage) -> (Stage, usize) {
+    let (stage, count) = crowded(new, true);
     (2..count).for_each(|key| assert!(stage.arena.remove_key(key.to_le_bytes()).unwrap()));
     stage.arena.reclaim().unwrap();
-    let len = stage.arena.size() - start;
+    let last = stage.blocks.last().map(|block| block.offset() + block.len());
+    let len = last.map_or(stage.arena.capacity(), |end| stage.arena.size() - end);
     (stage, len)
 }
 
 #[test]
 fn evicting_for_a_table_that_is_in_the_way() {
-    let set = || {
+    let new = || {
         let mut stage = evicting_stage();
         stage.arena.put("its page is the table's", contents(4000)).unwrap();
         stage.blocks.push(filled(&stage.arena, PAGE));
-        with_table_behind(stage.blocks[3].offset() + PAGE, stage)
+        stage
     };
+    let set = || with_table_behind(new);
     let victim = |arena: &Arena, len: &usize, fuse: Fuse| {
         // As in a split, most writes only fill a page that nobody else sees.
         Fuse(if fuse.0 < 200 { fuse.0 } else { fuse.0 + 310 }).light();
@@ -298,8 +293,7 @@ fn evicting_for_a_table_that_is_in_the_way() {
 #[test]
 fn evicting_the_whole_index() {
     let set = || {
-        let stage = Stage { blocks: Vec::new(), views: Vec::new(), ..evicting_stage() };
-        with_table_behind(stage.arena.geometry().payload, stage)
+        with_table_behind(|| Stage { blocks: Vec::new(), views: Vec::new(), ..evicting_stage() })
     };
     let victim = |arena: &Arena, len: &usize, fuse: Fuse| {
         fuse.light();
