@@ -96,7 +96,7 @@ impl Client<'_> {
         home: &Home,
         purpose: &Purpose<'_>,
     ) -> Result<Option<usize>> {
-        let mut lead = None;
+        let (mut lead, mut has_reclaimed) = (None, false);
         for _ in 0..ATTEMPTS {
             let keys = self.lock_keys(Patience::Full)?;
             self.reclaim_before_eviction(&keys)?;
@@ -118,11 +118,13 @@ impl Client<'_> {
                 Eviction::Lost => continue,
                 // An arena that is full of spared keys would take a lap for every refusal.
                 Eviction::NoPlace => purpose.spared.is_none(),
-                Eviction::Pointless => false,
+                // What is taken back below may be room for the key.
+                Eviction::Pointless => purpose.spared.is_none() && !has_reclaimed,
             };
             if let Some(offset) = self.last_resort(shape, home)? {
                 return Ok(Some(offset));
             }
+            has_reclaimed = true;
             let lap = || Survey::new(self.segment, shape, &self.protected(), None).lap();
             lead = may_find_more.then(lap).flatten();
             if lead.is_none() {

@@ -102,3 +102,20 @@ fn a_sweep_goes_on_though_the_client_that_died_in_it_is_in_quarantine() {
         arena.alloc(600_000).unwrap();
     });
 }
+
+#[test]
+fn an_idle_block_is_room_for_a_key_during_the_pause_between_rounds() {
+    crate::testkit::alone(|| {
+        let builder = Arena::anonymous().size(1 << 20).nodes([0]).client_id(0);
+        let arena = builder.when_full(crate::arena::WhenFull::Evict).create().unwrap();
+        arena.put("old", [0; 12_000]).unwrap();
+        let free = arena.stats().unwrap().free_bytes();
+        let mut blocks = Vec::from_iter((0..free / 4096).map(|_| filled(&arena, 4096)));
+        blocks.pop();
+        arena.reclaim().unwrap();
+        let other = Arena::from_fd(&arena).unwrap();
+        drop(filled(&other, 4096));
+        arena.member().segment.header().census.before_eviction.begin(2_000_000_000);
+        arena.put("new", [0; 12_288]).unwrap();
+    });
+}
