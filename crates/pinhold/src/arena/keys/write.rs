@@ -11,8 +11,8 @@ use crate::{Error, ErrorKind, Result};
 pub(super) const BATCH: usize = 64;
 /// The clock moves this often while an arena's worth of bytes is stored.
 const TICKS: usize = 32;
-/// A table with this many keys is crowded. Below that, about one key in ten million finds both
-/// its buckets full. So in a full arena, the room that a removal makes is enough for a new key.
+/// A table with this many keys is crowded. Below that, a few keys in ten million find both
+/// their buckets full. So in a full arena, the room that a removal makes is enough for a new key.
 const CROWD: usize = 208;
 /// A table's keys are counted only if a key finds this few empty slots in both its buckets.
 const FEW_SLOTS: usize = 3;
