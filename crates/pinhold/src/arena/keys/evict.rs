@@ -21,6 +21,8 @@ const HAZARDS_PER_ENTRY: usize = 128;
 const BYTES_PER_ENTRY: usize = 2048;
 /// How many blocks the hand passes, at most, for each entry that it evicts ahead of need.
 const BLOCKS_PER_ENTRY: usize = 32;
+/// The old values in this many bytes, from a chosen slot on, are evicted with it.
+const SLOT_BATCH: usize = PAGE;
 
 /// What a block is for, as far as that bears on eviction.
 #[derive(Clone, Copy, Default)]
@@ -187,6 +189,7 @@ impl<'a> LockedKeys<'a> {
     /// The victims in a place whose sub-pools are locked, or `None` if not all of it can be freed.
     fn victims_in(&self, survey: &Survey<'_>, place: &Place) -> Result<Option<Vec<Victim<'a>>>> {
         let (segment, mut victims) = (self.client.segment, Vec::new());
+        let ripe = survey.ripe_age().min(place.ticks());
         let first = segment.start_of(place.pages.start, u32::MAX).ok_or_else(damaged)?;
         for extent in segment.chain_from(first).take_while(|extent| extent.first < place.pages.end)
         {
@@ -194,7 +197,15 @@ impl<'a> LockedKeys<'a> {
             let blocks = segment.blocks_of(extent).filter(|_| !is_foreign);
             let Some(blocks) = blocks else { return Ok(None) };
             for (spot, state) in blocks {
-                if state == BlockState::INDEX || place.slot.is_some_and(|at| at != spot.offset) {
+                if state == BlockState::INDEX {
+                    continue;
+                }
+                if let Some(slot) = place.slot.filter(|&slot| slot != spot.offset) {
+                    // Small values go a few at a time, so that the next puts need no survey.
+                    let is_near = spot.offset > slot && spot.bytes().end <= slot + SLOT_BATCH;
+                    if is_near && survey.is_value_of_age(spot, state, ripe) {
+                        victims.extend(self.victim(state, false)?);
+                    }
                     continue;
                 }
                 let victim = survey.evictable(state).map(|_| self.victim(state, true));
@@ -223,10 +234,9 @@ impl<'a> LockedKeys<'a> {
         for extent in heap.extents_from(hand) {
             let extent = extent?;
             for (spot, state) in heap.blocks_in(extent)? {
-                let is_ripe = survey.evictable(state).is_some_and(|entry| {
-                    entry.value().start == spot.offset && survey.age_of(&entry) >= ripe
-                });
-                if is_ripe && let Some(victim) = self.victim(state, false)? {
+                if survey.is_value_of_age(spot, state, ripe)
+                    && let Some(victim) = self.victim(state, false)?
+                {
                     victims.push(victim);
                     wanted = wanted.saturating_sub(count(spot.capacity));
                 }
@@ -251,7 +261,7 @@ impl<'a> LockedKeys<'a> {
         };
         // A reader that came since the survey is most likely about to leave, and no more can come.
         let scan = || Some(self.client.protected()).filter(|protected| !is_blocked(protected));
-        let protected = poll(BRIEF, |_| thread::yield_now(), scan);
+        let protected = scan().or_else(|| poll(BRIEF, |_| thread::yield_now(), scan));
         victims.retain(|victim| {
             let stays = protected.as_ref().is_none_or(|lines| lines.contains(victim.entry.line));
             stays.then(|| victim.slot.set(victim.word)).is_none()

@@ -88,8 +88,14 @@ impl<'a> Survey<'a> {
     }
 
     /// The ticks since an entry's last use. A time in the future is damage, and counts as long ago.
-    pub(super) fn age_of(&self, entry: &Glimpse<'_>) -> u64 {
+    fn age_of(&self, entry: &Glimpse<'_>) -> u64 {
         self.now.checked_sub(entry.used()).unwrap_or(self.now)
+    }
+
+    /// Whether a block is a value that may be evicted, and that has at least that `age`.
+    pub(super) fn is_value_of_age(&self, spot: Spot<'_>, state: BlockState, age: u64) -> bool {
+        let entry = self.evictable(state);
+        entry.is_some_and(|entry| entry.value().start == spot.offset && self.age_of(&entry) >= age)
     }
 
     /// The age from which the hand evicts.
