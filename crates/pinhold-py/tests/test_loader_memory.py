@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import time
+import tracemalloc
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -85,6 +86,29 @@ def test_the_memory_of_batches_is_used_again(way, workers, arena):
     assert anonymous_bytes() - before <= workers * (4.5 * BATCH_BYTES + 2**20)
 
 
+def test_so_is_that_of_large_batches_without_workers():
+    cached = pinhold.CachedDataset(Pictures(96), pinhold.Arena(size="24MiB"))
+    loader = pinhold.DataLoader(cached, 8)
+    kept = [*loader, *loader]
+    tracemalloc.start()
+    try:
+        batches = iter(loader)
+        # Each of these must keep its batch's memory from being used again.
+        rows = next(batches)[0][1:], next(batches)[0].numpy(), next(batches)[0].untyped_storage()
+        assert len({images.data_ptr() for images, _ in batches}) == 2
+        # NumPy reports its memory to tracemalloc.
+        assert tracemalloc.get_traced_memory()[0] // (2 * BATCH_BYTES) == 5
+        assert all(map(is_whole, loader))
+        assert tracemalloc.get_traced_memory()[0] // (2 * BATCH_BYTES) == 5
+        del batches, loader
+        assert (rows[0][0, 0, 0, 0], rows[1][0, 0, 0, 0], rows[2][0]) == (1, 8, 16)
+        del rows
+        assert tracemalloc.get_traced_memory()[0] < BATCH_BYTES
+    finally:
+        tracemalloc.stop()
+    assert all(is_whole(batch) and batch[0].data_ptr() % 64 == 0 for batch in kept)
+
+
 def test_batches_that_keep_growing():
     sizes = [int(20_000 * 1.3**power) for power in range(24)]
     samples = [[torch.full((size,), at, dtype=torch.uint8)] * 2 for at, size in enumerate(sizes)]
@@ -131,9 +155,11 @@ def add_one(queue):
     queue.get()[0].numpy()[:] += 1
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_batch_can_be_saved_sent_on_and_resized_as_torchs_can(workers, arena):
+@pytest.mark.parametrize(("workers", "is_large"), [(0, False), (0, True), (1, False)])
+def test_a_batch_can_be_saved_sent_on_and_resized(workers, is_large, arena, monkeypatch):
     loader = loader_of("cached", Pictures(), arena, workers)
+    if is_large:
+        monkeypatch.setattr(pinhold._spares, "LARGE", BATCH_BYTES)
     list(loader)
     saved, sent, resized, *_ = loader
 
@@ -149,7 +175,7 @@ def test_a_batch_can_be_saved_sent_on_and_resized_as_torchs_can(workers, arena):
     assert is_whole((sent[0] - 1, sent[1]))
 
     # torch's own batches can grow only if no worker made them.
-    if not workers:
+    if not (workers or is_large):
         resized[0].resize_(9, 3, 224, 224)
     assert is_whole((resized[0].resize_(2, 3, 224, 224), resized[1][:2]))
 

@@ -24,7 +24,7 @@ TENSOR_FACTS = attrgetter("dtype", "shape", "is_cpu", "requires_grad")
 
 
 def take_apart(
-    samples: list[Any], stamp: bytes, allocate: Allocate | None
+    samples: list[Any], stamp: bytes, allocate: Allocate
 ) -> tuple[Any, list[bytes], list[memoryview]]:
     """What `default_collate` makes of plain samples of one layout, and their parts.
 
@@ -48,7 +48,7 @@ def take_apart(
 
 
 class _Writer:
-    def __init__(self, allocate: Allocate | None) -> None:
+    def __init__(self, allocate: Allocate) -> None:
         self.allocate = allocate
         # Opcodes for all samples, or a list with those of each.
         self.code: list[bytes | list[bytes]] = []

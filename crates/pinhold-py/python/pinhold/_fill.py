@@ -21,7 +21,7 @@ from ._request import Request
 from ._tensors import Allocate
 
 
-def load_misses(request: Request, allocate: Allocate | None) -> Callable[[], Any] | None:
+def load_misses(request: Request, allocate: Allocate) -> Callable[[], Any] | None:
     """Loads a batch's samples, and returns what collates and stores them.
 
     Gives None if the samples must go through `__getitem__`.
@@ -61,7 +61,7 @@ def _collate_and_store(
     samples: list[Any],
     loaded: list[Any],
     wanted: list[Any],
-    allocate: Allocate | None,
+    allocate: Allocate,
 ) -> Any:
     """The batch, or `ABSENT` if its samples must be loaded again, one by one."""
     cache, prefix, board = request.cache, request.prefix, request.cache.job.board

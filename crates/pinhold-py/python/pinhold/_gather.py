@@ -37,7 +37,7 @@ class Gatherer:
         self._to_skip = 0
         self._was_cached = False
 
-    def batch(self, request: Request, allocate: Allocate | None) -> Any:
+    def batch(self, request: Request, allocate: Allocate) -> Any:
         """Gives `ABSENT` if the samples must be loaded and collated."""
         cache, count = request.cache, len(request.numbers)
         if self._to_skip or not cache.trusts_any():
@@ -146,7 +146,7 @@ def _collate_atoms(function: Callable[..., Any], repeats: int, column: Any, **op
     return function(column * repeats, **options)
 
 
-def _stack(rows: Rows, count: int, allocate: Allocate | None, column: Any, **_: Any) -> Any:
+def _stack(rows: Rows, count: int, allocate: Allocate, column: Any, **_: Any) -> Any:
     part = column[0]
     if column.count(part) != len(column) or 0 in part.shape:
         raise Unusual

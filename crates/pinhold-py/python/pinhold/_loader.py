@@ -1,6 +1,7 @@
 """torch's DataLoader, with a faster way to make each batch and to bring it out of a worker."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from functools import partial
 from operator import call
@@ -15,8 +16,12 @@ from ._collate import Collate, send
 from ._fill import load_misses
 from ._gather import Gatherer
 from ._request import is_cached, request_for
+from ._spares import Spares
 
 Sample = TypeVar("Sample", covariant=True)
+
+# By each loader's id.
+_SPARES: dict[int, Spares] = {}
 
 
 class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
@@ -48,12 +53,21 @@ def _changes(loader: DataLoader[Any]) -> dict[str, Any]:
         channel = Channel(None, loader.prefetch_factor + (2 if loader.num_workers == 1 else 1))
     is_usual = collate_fn is default_collate and loader.batch_sampler is not None
     if is_usual and is_cached(loader.dataset):
+        memory = channel or _spares_of(loader)
         return {
             "dataset": _Indexes(),
-            "collate_fn": partial(_gather, channel, Gatherer(), loader.dataset),
+            "collate_fn": partial(_gather, memory, Gatherer(), loader.dataset),
             "worker_init_fn": partial(_start_worker, loader.dataset, loader.worker_init_fn),
         }
     return {"collate_fn": partial(_collate, channel, collate_fn)} if channel else {}
+
+
+def _spares_of(loader: DataLoader[Any]) -> Spares:
+    """They outlast an epoch, but are no attribute, which frameworks would copy."""
+    if id(loader) not in _SPARES:
+        _SPARES[id(loader)] = Spares()
+        weakref.finalize(loader, _SPARES.pop, id(loader), None)
+    return _SPARES[id(loader)]
 
 
 def _collate(channel: Channel, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
@@ -74,10 +88,13 @@ def _start_worker(dataset: Any, worker_init_fn: Callable[[int], Any] | None, wor
         worker_init_fn(worker)
 
 
-def _gather(channel: Channel | None, gatherer: Gatherer, dataset: Any, indexes: Any) -> Any:
-    sender = channel.sender() if channel else None
-    make: Any = partial(send, sender) if sender else call
-    allocate = sender.storage if sender else None
+def _gather(memory: Channel | Spares, gatherer: Gatherer, dataset: Any, indexes: Any) -> Any:
+    make: Any
+    if isinstance(memory, Spares):
+        make, allocate = call, memory.storage
+    else:
+        sender = memory.sender()
+        make, allocate = partial(send, sender), sender.storage
     batch = ABSENT
     if request := request_for(dataset, indexes):
         batch = make(partial(gatherer.batch, request, allocate))

@@ -59,13 +59,20 @@ def new_batch(shape: Shape, dtype: Any, allocate: Allocate | None) -> tuple[Any,
     """A contiguous tensor, and its bytes, which do not keep it."""
     import torch
 
-    batch = torch.empty(0 if allocate else shape, dtype=dtype, device="cpu")
-    size = math.prod(shape) * batch.element_size()
-    if allocate:
-        storage = allocate(size)
-        batch = batch.new_empty(shape) if storage is None else batch.set_(storage, 0, shape)
+    size = math.prod(shape) * _item_size(dtype)
+    storage = allocate(size) if allocate else None
+    batch = torch.empty(shape if storage is None else 0, dtype=dtype, device="cpu")
+    if storage is not None:
+        batch.set_(storage, 0, shape)
     start = batch.data_ptr()
     return batch, ADDRESSES[start : start + size]
+
+
+@lru_cache
+def _item_size(dtype: Any) -> int:
+    import torch
+
+    return int(torch.empty(0, dtype=dtype, device="cpu").element_size())
 
 
 def over(data: memoryview, dtype: str, shape: Shape, strides: Shape) -> Any:
