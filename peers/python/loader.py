@@ -35,6 +35,8 @@ TEXTS, TEXT_LEN = 65536, 128
 PHOTOS, PHOTO_SIZE = 512, (500, 375)
 PAGE = 4096
 SECONDS = 5
+# After their last work, torch's OpenMP threads spin for 0.2 s, on a core that the other side needs.
+REST = 0.25
 
 
 def write_files(folder: Path) -> None:
@@ -251,6 +253,7 @@ class Case:
 
 
 def ask(pipe: Connection, seed: int | None) -> Any:
+    time.sleep(REST)
     pipe.send(seed)
     return pipe.recv()
 
