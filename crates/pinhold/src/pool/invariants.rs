@@ -66,8 +66,6 @@ fn check_slab(stock: &Stock, slab: &PoolSlab) {
 
 #[cfg(all(test, debug_assertions, not(loom)))]
 mod tests {
-    use std::sync::{Arc, Mutex};
-
     use super::*;
     use crate::Domain;
     use crate::pool::plan::PoolSettings;
@@ -77,9 +75,6 @@ mod tests {
     fn check_after(damage: impl FnOnce(&Stock, &mut PoolSlab)) {
         let domain = Domain::builder(Mlock::new()).budget(1 << 20).build().unwrap();
         let stock = Stock::new(&domain.core, PoolSettings::default(), &[(64, 4)]).unwrap();
-        // A damaged pool cannot be torn down, so it stays where a search for leaks can reach it.
-        static DAMAGED: Mutex<Vec<Arc<Stock>>> = Mutex::new(Vec::new());
-        DAMAGED.lock().unwrap().push(stock.clone());
         assert!(stock.get_slow(64).is_ok());
         let mut locked = stock.books();
         assert!(locked.remove_idle(0, 0).is_empty());

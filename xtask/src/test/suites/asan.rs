@@ -39,6 +39,7 @@ const LEFT_OUT: &[LeftOut] = &[
         "the sanitizer makes system calls of its own",
     ),
     LeftOut::Cannot(&["making::it_needs_no_thread"], "the search for leaks needs a thread"),
+    LeftOut::Cannot(&["pool::invariants::"], "the pools that they damage cannot be torn down"),
     LeftOut::Cannot(&["soak::"], "freed memory stays resident, which it takes for a leak"),
     // Forks are slow, and the sanitizer sees nothing of what happens inside an arena.
     LeftOut::Slow(&[
