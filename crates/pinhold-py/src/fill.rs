@@ -56,7 +56,7 @@ fn prefault<'a>(blocks: impl Iterator<Item = &'a Block>) {
         // writable mapping, and populating them changes no byte. If it fails, writes fault them in.
         unsafe {
             let start = run.start & !(libc::sysconf(libc::_SC_PAGESIZE) as usize - 1);
-            libc::madvise(start as *mut _, run.end - start, libc::MADV_POPULATE_WRITE);
+            libc::madvise(start as *mut _, run.end - start, libc::MADV_POPULATE_READ);
         }
     }
 }

@@ -1,7 +1,6 @@
 //! The samples of one batch as they are stored, and the copy of their arrays into a batch's.
 
 use std::sync::Mutex;
-use std::thread;
 
 use pinhold::View;
 use pyo3::buffer::PyUntypedBuffer;
@@ -13,6 +12,7 @@ use crate::arena::Store;
 use crate::error::OrRaise;
 use crate::memory::{copying, lock};
 use crate::samples::SampleKeys;
+use crate::team::Team;
 use crate::value;
 
 /// Copying less than this takes about as long as starting a thread.
@@ -105,7 +105,7 @@ fn fill(sources: &[&[u8]], target: &Bound<'_, PyAny>, threads: usize) -> PyResul
     let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.buf_ptr().cast(), len) };
     copying(target.py(), len, || match threads.min(len / BYTES_PER_THREAD).min(MAX_THREADS) {
         0 | 1 => copy_rows(sources, bytes),
-        threads => share_rows(sources, bytes, threads),
+        useful => share_rows(sources, bytes, Team { size: threads, useful }),
     });
     Ok(())
 }
@@ -138,15 +138,9 @@ fn copy_rows(sources: &[&[u8]], target: &mut [u8]) {
 }
 
 /// Each thread takes the next row when it is ready, so one that starts late delays nothing.
-fn share_rows(sources: &[&[u8]], target: &mut [u8], threads: usize) {
+fn share_rows(sources: &[&[u8]], target: &mut [u8], team: Team) {
     let rows = Mutex::new(target.chunks_exact_mut(sources[0].len()).zip(sources));
     let next = || lock(&rows).next();
     let work = || std::iter::from_fn(next).for_each(|(row, source)| row.copy_from_slice(source));
-    thread::scope(|scope| {
-        for _ in 1..threads {
-            // The other threads do the share of one that cannot be started.
-            _ = thread::Builder::new().spawn_scoped(scope, work);
-        }
-        work();
-    });
+    team.run(&work);
 }

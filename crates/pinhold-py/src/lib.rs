@@ -4,6 +4,7 @@
 mod error;
 mod foreign;
 mod memory;
+mod team;
 
 mod array;
 mod key;
@@ -59,6 +60,7 @@ mod _native {
 /// forks just then waits on it for ever. Hence the cells that this crate uses, PyO3's own included,
 /// are filled at import, and it has no `intern!`.
 fn set_up_early(py: Python<'_>) -> PyResult<()> {
+    team::note_import();
     value::encoder(py)?;
     value::unpickler(py)?;
     // A NumPy that is too new is an error only for those who read arrays.

@@ -23,7 +23,7 @@ from torch.utils import data
 
 import pinhold
 from batches import Pictures, fails, is_whole
-from support import PATIENCE, Child, churn, mapping_of
+from support import PATIENCE, Child, churn, mapping_of, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -143,6 +143,28 @@ def test_a_forked_child_keeps_a_batch_that_its_parent_drops(way, arena):
         kept.clear()
         assert all(map(is_whole, batches))
         churn(arena)
+
+
+def test_large_batches_share_torchs_threads_and_a_forked_child_does_without():
+    python("""
+        import os, signal, torch, pinhold
+        from batches import Pictures, is_whole
+        from support import Child
+
+        def check():
+            signal.alarm(60)
+            assert sum(map(is_whole, loader)) == 3
+
+        torch.set_num_threads(3)
+        torch.ones(1 << 20).sum()
+        threads = set(os.listdir("/proc/self/task"))
+        cached = pinhold.CachedDataset(Pictures(96), pinhold.Arena(size="32MiB"), check=False)
+        loader = pinhold.DataLoader(cached, 32, shuffle=True)
+        check(), check()
+        assert set(os.listdir("/proc/self/task")) == threads
+        with Child(check):
+            pass
+    """)
 
 
 def test_a_batch_can_be_the_dataset_of_forked_workers():

@@ -55,10 +55,7 @@ class Gatherer:
             # `collate` changes no outline, and shares only immutable values with one.
             known = self._outlines
             outlines = [known[each] if each in known else self._read(each) for each in pickles]
-            functions: dict[Any, Any] = {Part: partial(_stack, rows, count, allocate)}
-            for kind, function in default_collate_fn_map.items():
-                functions[kind] = partial(_collate_atoms, function, count // len(pickles))
-            batch = collate(outlines, collate_fn_map=functions)
+            batch = _collate(outlines, partial(_stack, rows, count, allocate), count)
         except Exception:
             self._to_skip = BACK_OFF
             return ABSENT
@@ -136,6 +133,18 @@ class _Outliner(pickle.Unpickler):
         if not (is_numpys or is_namedtuple):
             raise Unusual
         return found
+
+
+def _collate(outlines: list[Any], stack: Callable[..., Any], count: int) -> Any:
+    """`outlines` has one for each of `count` samples, or one for all."""
+    first = outlines[0]
+    # For rows of tokens, torch's search for the way to collate each member is a tenth of the work.
+    if len(outlines) == 1 and type(first) is dict and set(map(type, first.values())) == {Part}:
+        return {key: stack([part]) for key, part in first.items()}
+    functions: dict[Any, Any] = {Part: stack}
+    for kind, function in default_collate_fn_map.items():
+        functions[kind] = partial(_collate_atoms, function, count // len(outlines))
+    return collate(outlines, collate_fn_map=functions)
 
 
 def _collate_atoms(function: Callable[..., Any], repeats: int, column: Any, **options: Any) -> Any:

@@ -21,7 +21,7 @@ from ._spares import Spares
 Sample = TypeVar("Sample", covariant=True)
 
 # By each loader's id.
-_SPARES: dict[int, Spares] = {}
+_KEPT: dict[int, tuple[Spares, Gatherer]] = {}
 
 
 class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
@@ -53,21 +53,21 @@ def _changes(loader: DataLoader[Any]) -> dict[str, Any]:
         channel = Channel(None, loader.prefetch_factor + (2 if loader.num_workers == 1 else 1))
     is_usual = collate_fn is default_collate and loader.batch_sampler is not None
     if is_usual and is_cached(loader.dataset):
-        memory = channel or _spares_of(loader)
+        memory, gatherer = (channel, Gatherer()) if channel else _kept_for(loader)
         return {
             "dataset": _Indexes(),
-            "collate_fn": partial(_gather, memory, Gatherer(), loader.dataset),
+            "collate_fn": partial(_gather, memory, gatherer, loader.dataset),
             "worker_init_fn": partial(_start_worker, loader.dataset, loader.worker_init_fn),
         }
     return {"collate_fn": partial(_collate, channel, collate_fn)} if channel else {}
 
 
-def _spares_of(loader: DataLoader[Any]) -> Spares:
+def _kept_for(loader: DataLoader[Any]) -> tuple[Spares, Gatherer]:
     """They outlast an epoch, but are no attribute, which frameworks would copy."""
-    if id(loader) not in _SPARES:
-        _SPARES[id(loader)] = Spares()
-        weakref.finalize(loader, _SPARES.pop, id(loader), None)
-    return _SPARES[id(loader)]
+    if id(loader) not in _KEPT:
+        _KEPT[id(loader)] = Spares(), Gatherer()
+        weakref.finalize(loader, _KEPT.pop, id(loader), None)
+    return _KEPT[id(loader)]
 
 
 def _collate(channel: Channel, collate_fn: Callable[[Any], Any], samples: Any) -> Any:
