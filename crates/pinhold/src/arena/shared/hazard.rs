@@ -84,7 +84,12 @@ impl Protected {
 
     /// Whether any of the lines is an entry's, and not a frozen block's.
     pub(crate) fn has_entries(&self) -> bool {
-        !matches!(self, Self::Lines(lines) if lines.iter().all(|line| line & FROZEN != 0))
+        match self {
+            Self::Lines(lines) => lines.iter().any(|line| line & FROZEN == 0),
+            // The even bits are the entries'.
+            Self::Bitmap(bitmap) => bitmap.iter().any(|word| word & 0x5555_5555_5555_5555 != 0),
+            Self::Everything | Self::Unknown => true,
+        }
     }
 }
 
@@ -182,6 +187,11 @@ mod tests {
         assert!(matches!((&bitmap, &list), (Protected::Bitmap(_), Protected::Lines(_))));
         for line in (0..20_000).flat_map(|line| [line, line | FROZEN]) {
             assert_eq!([bitmap.contains(line), list.contains(line)], [lines.contains(&line); 2]);
+        }
+        assert!(bitmap.has_entries() && list.has_entries());
+        let frozen = Vec::from_iter(lines.iter().map(|line| line | FROZEN));
+        for size in [1 << 20, 1 << 30] {
+            assert!(!Protected::of(frozen.clone(), size).has_entries());
         }
     }
 }
