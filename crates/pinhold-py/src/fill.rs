@@ -41,7 +41,8 @@ pub fn store<'a>(
     outcome
 }
 
-/// Maps the blocks' pages with a call for each run of them, at half the cost of a fault for each.
+/// Maps the blocks' pages with a call for each run of them, which costs less than a fault for each.
+/// It asks for reading, because the kernel then maps several pages at a time.
 fn prefault<'a>(blocks: impl Iterator<Item = &'a Block>) {
     let mut runs: Vec<Range<usize>> = Vec::new();
     for block in blocks {

@@ -205,7 +205,8 @@ pub fn decode<'py>(view: &Bound<'py, View>, copy: Option<bool>) -> PyResult<Boun
 
 /// A part of a pickled value, of which the first is the pickle. `None` for any other value.
 pub fn pickled_part(value: &[u8], index: usize) -> Option<&[u8]> {
-    pickled_parts([value], index)?.pop()
+    let frame = Frame::read(value).ok()?.filter(|frame| frame.kind == PICKLE)?;
+    value.get(frame.places().nth(index)?)
 }
 
 /// The same part of each value. A run of values with one header is parsed once.
