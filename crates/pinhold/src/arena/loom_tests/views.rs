@@ -16,6 +16,15 @@ pub(super) fn new_entry(client: Client<'_>) -> (Spot<'_>, Entry<'_>) {
     (spot, unsafe { Entry::write(client.segment, end, KEY, value, false) }.unwrap())
 }
 
+/// A reader that has a lane, and a writer that has stored `KEY` in this block and entry.
+fn stored(stage: &Stage) -> (Client<'_>, Client<'_>, Spot<'_>, Entry<'_>) {
+    let (reader, writer) = (stage.client(0), stage.client(1));
+    let (spot, entry) = new_entry(writer);
+    writer.lock_keys(Patience::Full).unwrap().insert(&entry, true).unwrap();
+    reader.take_lane().unwrap();
+    (reader, writer, spot, entry)
+}
+
 /// Looks `KEY` up with a hazard in the first lane, and has `read` use the value at the line found.
 pub(super) fn get(reader: Client<'_>, is_staged: bool, read: impl FnOnce(u64)) -> bool {
     let protect =
@@ -40,10 +49,7 @@ fn a_removed_value_is_not_freed_under_its_reader() {
 
 fn get_against_removal(is_staged: bool) {
     let stage = Stage::new();
-    let (reader, writer) = (stage.client(0), stage.client(1));
-    let (spot, entry) = new_entry(writer);
-    writer.lock_keys(Patience::Full).unwrap().insert(&entry, true).unwrap();
-    reader.take_lane().unwrap();
+    let (reader, writer, spot, _) = stored(stage);
     stage.check(move || {
         let value = Bytes::default();
         let reused = value.clone();
@@ -63,10 +69,7 @@ fn get_against_removal(is_staged: bool) {
 #[test]
 fn an_evicted_value_has_no_reader_and_one_that_has_stays() {
     let stage = Stage::new();
-    let (reader, writer) = (stage.client(0), stage.client(1));
-    let (spot, entry) = new_entry(writer);
-    writer.lock_keys(Patience::Full).unwrap().insert(&entry, true).unwrap();
-    reader.take_lane().unwrap();
+    let (reader, writer, spot, entry) = stored(stage);
     stage.check(move || {
         let value = Bytes::default();
         let reused = value.clone();
