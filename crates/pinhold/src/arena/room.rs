@@ -34,6 +34,8 @@ impl Home {
 
 /// How often an allocation chooses another place after a reader or a writer got there first.
 const ATTEMPTS: usize = 256;
+/// While a run of this many bytes is free, no key or value goes to another node to save a slab.
+const ROOMY: usize = 1 << 20;
 
 impl Client<'_> {
     /// Makes a block that this client owns, and returns its offset.
@@ -44,12 +46,36 @@ impl Client<'_> {
         home: &Home,
         purpose: &Purpose<'_>,
     ) -> Result<usize> {
+        if purpose.key.is_some()
+            && let Some(offset) = self.take_vacated_slot(shape, home)?
+        {
+            return Ok(offset);
+        }
         if let Some(heap) = unless_busy(self.heap(home.sub_pool, Patience::Brief))?
             && let Some(offset) = heap.take(shape)?
         {
             return Ok(offset);
         }
         self.allocate_anywhere(shape, home, purpose)
+    }
+
+    /// Takes a slot that a removal has left in another sub-pool, if the alternative is a new slab at
+    /// home. That slab's pages may be the room that the same removal made for a value.
+    #[inline]
+    fn take_vacated_slot(self, shape: Shape, home: &Home) -> Result<Option<usize>> {
+        let (keys, has_slot) = (&self.header().writer, |index| self.has_free_slot(index, shape));
+        if shape.has_own_extent()
+            || has_slot(home.sub_pool)
+            || keys.entries.get() >= keys.peak.get()
+        {
+            return Ok(None);
+        }
+        let is_tight = !self.may_have_room(Shape::new(ROOMY, 1));
+        let far = (0..self.geometry.sub_pools).filter(|_| is_tight);
+        let Some(sub_pool) = home.nearest().chain(far).find(|&index| has_slot(index)) else {
+            return Ok(None);
+        };
+        unless_busy(self.heap(sub_pool, Patience::Brief))?.map_or(Ok(None), |heap| heap.take(shape))
     }
 
     #[cold]

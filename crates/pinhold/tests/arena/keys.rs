@@ -1,12 +1,15 @@
 //! Values by key.
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use pinhold::{Arena, ErrorKind};
 
+use crate::script::set_setting;
 use crate::support::*;
 
 #[test]
@@ -61,11 +64,24 @@ fn a_full_arena_refuses_and_goes_on_serving() {
     drop(views);
 }
 
+/// An arena whose id, which seeds the hash of its keys, is always the same.
+fn seeded(size: usize, sub_pools: usize) -> Arena {
+    let fresh = Arena::anonymous().size(size).sub_pools_per_node(sub_pools).nodes([0]);
+    let fresh = fresh.create().unwrap();
+    let file = File::from(fresh.as_fd().try_clone_to_owned().unwrap());
+    drop(fresh);
+    set_setting(&file, 2, 1);
+    Arena::from_fd(file).unwrap()
+}
+
+/// The hash is seeded, because an unlucky key needs a page for the index besides.
 #[test]
 fn removing_keys_makes_room_for_as_many_others() {
     // The tables fill together, so these sizes leave them at different loads.
-    for (size, len) in [(16, 8), (18, 8), (21, 8), (25, 8), (29, 8), (40, 700), (256, 4096)] {
-        let (arena, mut random) = (anonymous(size * 64 * KIB), Random(size as u64));
+    let small = [16, 18, 21, 25, 29].map(|size| (size, 8, 1));
+    let large = [(40, 700, 1), (40, 700, 3), (128, 4096, 1), (128, 4096, 4), (128, 2048, 4)];
+    for (size, len, sub_pools) in small.into_iter().chain(large) {
+        let (arena, mut random) = (seeded(size * 64 * KIB, sub_pools), Random(size as u64));
         let put = |key: u64| arena.put(key.to_le_bytes(), vec![1; len]);
         let mut keys: Vec<u64> = (0..).take_while(|&key| put(key).is_ok()).collect();
         for round in 1..=keys.len() as u64 / 4 {

@@ -73,11 +73,17 @@ impl Shape {
 }
 
 impl Segment {
+    /// Whether a sub-pool seems to have a slab with a free slot for a block. This is a hint.
+    #[inline]
+    pub(crate) fn has_free_slot(&self, sub_pool: usize, shape: Shape) -> bool {
+        let slabs = &self.sub_pools()[sub_pool].slabs;
+        shape.slab_class.is_some_and(|class| slabs[class.index()].get() != 0)
+    }
+
     /// Whether some sub-pool seems to have room for a block. It takes no lock, so this is a hint.
     pub(crate) fn may_have_room(&self, shape: Shape) -> bool {
-        self.sub_pools().iter().any(|sub_pool| {
-            shape.slab_class.is_some_and(|class| sub_pool.slabs[class.index()].get() != 0)
-                || filled_bin(sub_pool, bin_of(shape.run())).is_some()
+        self.sub_pools().iter().enumerate().any(|(index, sub_pool)| {
+            self.has_free_slot(index, shape) || filled_bin(sub_pool, bin_of(shape.run())).is_some()
         })
     }
 
