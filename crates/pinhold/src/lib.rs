@@ -54,11 +54,14 @@ mod thread_limit_tests;
 
 pub use arena::{Arena, Block, Handle, View};
 pub use cache::{Cache, CacheBuilder, CacheStats, Owned, OwnedBytes, Sink, Source};
-pub use domain::{Budget, Domain, DomainBuilder, DomainStats, Hold, Registered, Registration};
+pub use domain::{
+    Budget, Domain, DomainBuilder, DomainStats, Hold, InFlight, IoSegment, IoSegments, Lent,
+    Registered, Registration,
+};
 pub use error::{Error, ErrorKind, Rejected, Result};
 pub use memory::placement::HugePages;
-pub use pool::{Buffer, ClassStats, Pool, PoolBuilder, PoolStats, Slice};
+pub use pool::{Buffer, ClassStats, Pool, PoolBuilder, PoolStats, Slice, VecBuffer};
 pub use registrar::{Access, Registrar};
 pub use settings::Setting;
 pub use size::ByteSize;
-pub use witness::{TrackedRange, TrackingAllocator};
+pub use witness::{TrackedRange, TrackingAllocator, Uncached};

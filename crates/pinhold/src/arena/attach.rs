@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use super::opened::Arena;
-use crate::domain::{DomainCore, Need, Order, PinRequest, RawHold, Share, Tenant};
+use crate::domain::{DomainCore, Mirror, Need, Order, PinRequest, RawHold, Share, Tenant};
 use crate::memory::hazard::Scan;
 use crate::memory::recency::Clock;
 use crate::runtime::callback::Hush;
@@ -48,6 +48,8 @@ struct Windows {
     /// Held while registering, so that threads share a region. Giving up regions does not take it.
     registering: TimedLock,
     regions: Mutex<Clock<Share>>,
+    /// The mapping that views are in.
+    views: Mirror,
     arena: Arena,
 }
 
@@ -86,12 +88,16 @@ impl Arena {
             // Bytes that cross a border need two windows in one region.
             false => (device.budget.limit() / 8).min(longest / 2).min(MAX_WINDOW),
         };
+        let (read_only, original) = (self.member().segment.read_only().addr().get(), self.base());
+        let views = Mirror { range: read_only..read_only + size, original: original.addr().get() };
+        domain.core.mirrors.add(views.clone());
         let windows = Arc::new(Windows {
             domain: domain.core.clone(),
             access,
             window: 1 << window.max(page_size()).ilog2(),
             registering: TimedLock::default(),
             regions: Mutex::default(),
+            views,
             arena: self.clone(),
         });
         device.budget.add_tenant(Order::First, Arc::downgrade(&windows) as _);
@@ -116,8 +122,9 @@ impl<R: Registrar> Attachment<R> {
     /// region of their own. So they must fit the budget and the registrar's largest region; ask
     /// for a longer block in parts.
     ///
-    /// Only this gives a view the arena's key. [`Domain::lookup`] and a [`Cache`](crate::Cache)
-    /// answer for the address that they are given, and a view's is in another mapping.
+    /// [`Domain::locate`] and [`Domain::segments`] find these keys too, once they are registered.
+    /// [`Domain::lookup`] and a [`Cache`](crate::Cache) answer for the address that they are given,
+    /// and a view's is in another mapping.
     pub fn hold(&self, bytes: &[u8]) -> Result<DeviceBytes<R>> {
         let Windows { domain, arena, .. } = &*self.windows;
         domain.device.check_process()?;
@@ -247,6 +254,7 @@ impl Tenant for Windows {
 impl Drop for Windows {
     fn drop(&mut self) {
         if self.domain.device.check_process().is_ok() {
+            self.domain.mirrors.remove(&self.views);
             let _ = self.domain.retire(lock(&self.regions).remove_if(|_| true));
         }
     }

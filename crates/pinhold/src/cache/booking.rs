@@ -1,11 +1,10 @@
 //! A flight from its start to its end, and the room that it books in the cache.
 
 use std::mem;
-use std::ops::Range;
 use std::sync::Condvar;
 
 use super::entries::{Entries, LockedEntries};
-use super::flight::{Flight, Miss};
+use super::flight::{Flight, Miss, Width};
 use crate::memory::mappings::{self, Step};
 
 /// A cache may have this many entries however scarce mappings are.
@@ -18,9 +17,9 @@ pub(super) struct Booking<'a> {
 }
 
 impl<'a> Booking<'a> {
-    pub(super) fn start(locked: &mut LockedEntries<'a>, miss: &Miss, range: Range<usize>) -> Self {
+    pub(super) fn start(locked: &mut LockedEntries<'a>, miss: &Miss, width: &Width) -> Self {
         let serial = locked.serial();
-        locked.list.flights.push(Flight::new(serial, miss, range));
+        locked.list.flights.push(Flight::new(serial, miss, width));
         Self { entries: locked.entries, serial }
     }
 
@@ -29,26 +28,44 @@ impl<'a> Booking<'a> {
         index.expect("only its own thread ends a flight")
     }
 
-    /// Evicts until the flight fits the limits, and books it. False means that it cannot.
+    /// Evicts until the flight fits the cache's limits, and books it. False means that it cannot.
     pub(super) fn book(&self, cost: usize) -> bool {
+        self.book_evicting(cost, (0, 0))
+    }
+
+    /// The same, but the flight must also fit the budget and the registrar, with nothing taken from
+    /// their other users. So a whole block that cannot fit evicts nothing.
+    pub(super) fn book_within_budget(&self, cost: usize) -> bool {
+        let (device, account) = (&self.entries.domain.device, &self.entries.domain.account);
+        let regions = (device.regions() + 1).saturating_sub(device.limits.max_regions());
+        self.book_evicting(cost, (regions, cost.saturating_sub(account.room())))
+    }
+
+    /// Evicts at least that many entries and bytes.
+    fn book_evicting(&self, cost: usize, (least_regions, least_bytes): (usize, usize)) -> bool {
         let (entries, device) = (self.entries, &self.entries.domain.device);
-        let may_grow = entries.max_regions != usize::MAX
+        let may_grow = entries.settings.max_regions != usize::MAX
             || !device.limits.may_split_mappings
             || mappings::allows(Step::Region);
         let mut locked = entries.lock();
+        let index = self.index(&locked);
+        locked.list.flights[index].cost = None;
         let booked = locked.list.flights.iter().filter_map(|flight| flight.cost);
         let (count, bytes) = booked.fold((1, cost), |(n, sum), it| (n + 1, it.saturating_add(sum)));
         // The bound is fixed when mappings become scarce. Eviction takes whole batches, so a bound
         // that followed the length would empty the cache.
         let stopped_at = locked.list.stopped_at.unwrap_or(locked.len().max(FEW));
         locked.list.stopped_at = (!may_grow).then_some(stopped_at);
-        let max_regions = if may_grow { entries.max_regions } else { stopped_at };
+        let max_regions = if may_grow { entries.settings.max_regions } else { stopped_at };
         let regions = (locked.len() + count).saturating_sub(max_regions);
-        let bytes =
-            locked.list.clock.bytes().saturating_add(bytes).saturating_sub(entries.max_bytes);
+        let bytes = locked
+            .list
+            .clock
+            .bytes()
+            .saturating_add(bytes)
+            .saturating_sub(entries.settings.max_bytes);
         let bytes = bytes.max(cost.saturating_sub(device.room_to_share()));
-        let fits = locked.make_room(regions, bytes);
-        let index = self.index(&locked);
+        let fits = locked.make_room(regions.max(least_regions), bytes.max(least_bytes));
         locked.list.flights[index].cost = fits.then_some(cost);
         locked.finish();
         fits

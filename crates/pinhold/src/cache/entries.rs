@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
 use super::flight::Flight;
+use super::pieces::Pieces;
 use super::stats::{CacheCounts, Exit};
 use crate::Result;
-use crate::domain::{DomainCore, Need, Share, Tenant};
+use crate::domain::{DomainCore, Need, Region, Share, Tenant};
 use crate::memory::hazard::Scan;
 use crate::memory::recency::Clock;
 use crate::runtime::callback::Hush;
@@ -24,12 +25,26 @@ use crate::witness::{Log, Monitor, Swept, Tracker, Witness};
 /// cache that is full of held regions costs a request this many steps on average, at any size.
 const STEPS_PER_REQUEST: usize = 256;
 
+#[derive(Clone, Copy, Debug)]
+pub(super) struct CacheSettings {
+    pub(super) max_regions: usize,
+    pub(super) max_bytes: usize,
+    pub(super) whole_blocks: bool,
+    pub(super) whole_blocks_remote: bool,
+}
+
+impl Default for CacheSettings {
+    fn default() -> Self {
+        let (max_regions, max_bytes) = (usize::MAX, usize::MAX);
+        Self { max_regions, max_bytes, whole_blocks: false, whole_blocks_remote: false }
+    }
+}
+
 pub(super) struct Entries {
     pub(super) domain: Arc<DomainCore>,
     /// The scope of the entries' regions, which no other cache or domain has.
     pub(super) scope: u64,
-    pub(super) max_regions: usize,
-    pub(super) max_bytes: usize,
+    pub(super) settings: CacheSettings,
     /// How far the monitor's log has been swept.
     pub(super) watched_swept: Arc<Swept>,
     pub(super) counts: CacheCounts,
@@ -41,6 +56,7 @@ pub(super) struct Entries {
 #[derive(Default)]
 pub(super) struct EntryList {
     pub(super) clock: Clock<Share>,
+    pub(super) pieces: Pieces,
     next_serial: u64,
     pub(super) flights: Vec<Flight>,
     /// While the process is short of mappings, the number of entries when that began.
@@ -60,7 +76,7 @@ pub(super) struct LockedEntries<'a> {
 }
 
 impl Entries {
-    pub(super) fn new(domain: &Arc<DomainCore>, max_regions: usize, max_bytes: usize) -> Self {
+    pub(super) fn new(domain: &Arc<DomainCore>, settings: CacheSettings) -> Self {
         // Domains count up from 1, so the two kinds of scope never meet. Relaxed: it is only unique.
         static NEXT_SCOPE: AtomicU64 = AtomicU64::new(1 << 63);
         let tracked_swept = Tracker::get().map_or(0, |tracker| tracker.log.head());
@@ -68,13 +84,17 @@ impl Entries {
         Self {
             domain: domain.clone(),
             scope: NEXT_SCOPE.fetch_add(1, Relaxed),
-            max_regions,
-            max_bytes,
+            settings,
             watched_swept: Arc::new(Swept::new(watched_swept)),
             counts: CacheCounts::default(),
             list: Mutex::new(EntryList { tracked_swept, ..EntryList::default() }),
             changed: TimedCondvar::default(),
         }
+    }
+
+    /// Whether a region that is listed is one of these entries.
+    fn owns(&self, region: &Region) -> bool {
+        region.scope() == self.scope
     }
 
     /// The lock must be released with [`LockedEntries::finish`] or [`LockedEntries::sleep`].
@@ -147,6 +167,7 @@ impl LockedEntries<'_> {
 
     pub(super) fn insert(&mut self, share: Share) {
         self.entries.domain.list(&share);
+        self.list.pieces.add(&share);
         self.list.clock.push(share);
         self.publish_totals();
     }
@@ -155,6 +176,7 @@ impl LockedEntries<'_> {
     fn retire(&mut self, shares: impl IntoIterator<Item = Share>, why: Exit) {
         for share in shares {
             self.entries.domain.unlist(&share);
+            self.list.pieces.remove(&share);
             self.entries.counts.exits[why as usize].fetch_add(1, Relaxed);
             self.leaving.push(share);
         }
@@ -165,14 +187,14 @@ impl LockedEntries<'_> {
         self.list.flights.iter_mut().for_each(|flight| flight.spoil_if_in(range));
     }
 
-    /// This cache's entries that overlap `range`. The lock keeps them, so dropping these shares
-    /// ends nothing.
+    /// This cache's entries that overlap `range`, but for the exact ones. The lock keeps them, so
+    /// dropping these shares ends nothing.
     pub(super) fn overlapping(&self, range: &Range<usize>) -> Vec<Share> {
         if self.len() == 0 {
             return Vec::new();
         }
         let table = self.entries.domain.table.lock();
-        let own = table.overlapping(range).into_iter().filter(|r| r.scope() == self.entries.scope);
+        let own = table.overlapping(range).into_iter().filter(|it| self.entries.owns(it));
         own.filter_map(Share::try_new).collect()
     }
 
@@ -183,8 +205,28 @@ impl LockedEntries<'_> {
         why: Exit,
         pick: impl Fn(&Share) -> bool,
     ) {
-        for found in self.overlapping(range).iter().filter(|found| pick(found)) {
-            let share = self.list.clock.remove(found).expect("a listed entry is in the clock");
+        let exact = self.entries.domain.exact.overlapping(range, |it| self.entries.owns(it));
+        let found = exact.into_iter().filter_map(Share::try_new).chain(self.overlapping(range));
+        self.remove(found.filter(pick), why);
+    }
+
+    /// Removes the entries that `pick` picks among those that `new` may make needless. Any number of
+    /// exact entries may overlap it, so they are searched only where one could be picked.
+    pub(super) fn replace(&mut self, new: &Share, pick: impl Fn(&Share) -> bool) {
+        let (entries, range) = (self.entries, new.range());
+        if new.is_exact() {
+            let same = entries.domain.exact.at(&range, |it| entries.owns(it));
+            self.remove(same.into_iter().filter_map(Share::try_new).filter(pick), Exit::Replaced);
+        } else if new.access().is_remote() {
+            self.remove_in(&range, Exit::Replaced, pick);
+        } else {
+            self.remove(self.overlapping(&range).into_iter().filter(pick), Exit::Replaced);
+        }
+    }
+
+    fn remove(&mut self, found: impl Iterator<Item = Share>, why: Exit) {
+        for found in found {
+            let share = self.list.clock.remove(&found).expect("a listed entry is in the clock");
             self.retire([share], why);
         }
     }

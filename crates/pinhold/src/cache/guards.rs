@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use crate::{Access, Hold, Registrar};
+use crate::{Access, Hold, InFlight, Lent, Registrar};
 
 /// Borrowed bytes that the device may read, with their key. It derefs to the bytes.
 pub struct Source<'a, R: Registrar> {
@@ -106,6 +106,14 @@ impl<T: OwnedBytes, R: Registrar> Owned<T, R> {
     /// Lets go of the region, and gives the memory back.
     pub fn into_inner(self) -> T {
         self.memory
+    }
+
+    /// Keeps the memory and its region until the token is completed, even if its owner is dropped.
+    pub fn in_flight(self) -> (Lent<Self>, InFlight)
+    where
+        T: Send + Sync + 'static,
+    {
+        InFlight::new(self)
     }
 }
 

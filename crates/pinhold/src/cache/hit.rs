@@ -18,6 +18,15 @@ const OWNED: usize = 0;
 const TRACKED: usize = 1;
 const WATCHED: usize = 2;
 
+#[inline]
+fn witness(held: &RawHold) -> usize {
+    match held.witness() {
+        None => OWNED,
+        Some(Witness::Tracked(_)) => TRACKED,
+        Some(Witness::Watched { .. }) => WATCHED,
+    }
+}
+
 /// Hits by witness. Relaxed: they are statistics.
 type HitCounts = [AtomicU64; 3];
 
@@ -141,22 +150,34 @@ impl HitPath {
         record.hit(self.domain.table.first_covering(range)?, range, access).ok()
     }
 
-    /// Every other hit: watched and remote ones, and those that must set the reference bit.
-    pub(super) fn find(
+    /// A hit of any kind on the newest region that covers `range`, for a call that has its probe.
+    #[inline]
+    pub(super) fn find_first(
         &self,
         range: &Range<usize>,
         access: Access,
         probe: &mut Probe,
     ) -> Option<RawHold> {
-        let witness = |held: &RawHold| match held.witness() {
-            None => OWNED,
-            Some(Witness::Tracked(_)) => TRACKED,
-            Some(Witness::Watched { .. }) => WATCHED,
-        };
-        let held = self.domain.find(range, |held| {
+        let record = self.record()?;
+        let held = RawHold::new(self.domain.table.first_covering(range)?, Some(record.hazards))?;
+        let serves = record.scopes.contains(&held.scope())
+            && held.covers(range)
+            && held.serves(range, access, probe);
+        serves.then_some(held).inspect(|held| record.count(witness(held)))
+    }
+
+    /// Every other hit: watched and remote ones, and those that must set the reference bit. A
+    /// watched one counts only if `may_be_watched` agrees.
+    pub(super) fn find(
+        &self,
+        range: &Range<usize>,
+        access: Access,
+        probe: &mut Probe,
+        may_be_watched: fn(&Range<usize>) -> bool,
+    ) -> Option<RawHold> {
+        let held = self.domain.find_for(range, access, |held| {
             [self.scope, self.domain.id].contains(&held.scope())
-                // Memory that has become tracked is worth one miss, for fast hits from then on.
-                && (witness(held) != WATCHED || Witness::seal(range).is_none())
+                && (witness(held) != WATCHED || may_be_watched(range))
                 && held.serves(range, access, probe)
         })?;
         match self.record_or_new() {

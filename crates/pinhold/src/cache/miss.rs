@@ -7,18 +7,17 @@ use std::sync::{Arc, OnceLock};
 
 use super::booking::Booking;
 use super::entries::Entries;
-use super::flight::{Flight, Miss, pages};
+use super::flight::{Flight, Miss, Width, pages};
 use super::hit::HitPath;
-use super::plan::{best_witness, makes_needless, widen};
+use super::plan::{best_witness, choose, makes_needless, whole_of};
 use super::reaper;
-use super::stats::{Exit, advice_for};
-use crate::domain::{PinRequest, Pinned, RawHold, Share, checked_range};
+use crate::domain::{PinRequest, Pinned, RawHold, RegionTerms, Share, checked_range};
 use crate::runtime::callback::{Hush, say};
 use crate::runtime::fork::PerProcess;
 use crate::sys::map::Mapping;
 use crate::sys::page_size;
-use crate::witness::Probe;
-use crate::{Access, Error, Result, TrackedRange};
+use crate::witness::{Probe, Uncached, Witness};
+use crate::{Access, Error, ErrorKind, Result, TrackedRange};
 
 /// An empty slice has no memory, yet I/O on it needs a key. It gets this page's.
 fn page_for_empty_slices() -> Result<*const u8> {
@@ -31,6 +30,11 @@ fn page_for_empty_slices() -> Result<*const u8> {
     }
     Ok(page.get().expect("it was just set").1.start().as_ptr())
 }
+
+const NOT_REGISTERED: Error = Error::fixed(&(
+    ErrorKind::WouldBlock,
+    "no entry serves those bytes right now. Use `get`, which can register them.",
+));
 
 /// A cache without its registrar's type. Its clones share this, and the last one flushes the cache.
 pub(super) struct CacheCore {
@@ -65,27 +69,81 @@ impl CacheCore {
         len: usize,
         access: Access,
     ) -> Result<RawHold> {
-        let range = start.addr().checked_add(len).map(|end| start.addr()..end);
-        let held = range.and_then(|range| self.hit_path.try_again(&range, access));
-        held.map_or_else(|| self.find_or_register(start, len, access), Ok)
+        let held = self.try_again(start, len, access);
+        held.map_or_else(|| self.find_or_register(start, len, access, &mut Probe::default()), Ok)
+    }
+
+    /// Serves a request of a call that has several.
+    ///
+    /// # Safety
+    ///
+    /// As for `get_slow`, and the range has had its pages since before `probe` was made.
+    #[inline]
+    pub(super) unsafe fn get_one_of_many(
+        &self,
+        start: *const u8,
+        len: usize,
+        access: Access,
+        probe: &mut Probe,
+    ) -> Result<RawHold> {
+        let held = if probe.was_clear() {
+            let range = start.addr().checked_add(len).map(|end| start.addr()..end);
+            range.and_then(|range| self.hit_path.find_first(&range, access, probe))
+        } else {
+            // One unclear answer must not leave all later parts uncached.
+            *probe = Probe::default();
+            self.try_again(start, len, access)
+        };
+        held.map_or_else(|| self.find_or_register(start, len, access, probe), Ok)
+    }
+
+    /// Serves the hits that the hot path does not.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn try_get_slow(
+        &self,
+        start: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<RawHold> {
+        if let Some(held) = self.try_again(start, len, access) {
+            return Ok(held);
+        }
+        let (_, asked) = self.checked(start, len)?;
+        self.hit_path.find(&asked, access, &mut Probe::default(), |_| true).ok_or(NOT_REGISTERED)
+    }
+
+    #[inline]
+    fn try_again(&self, start: *const u8, len: usize, access: Access) -> Option<RawHold> {
+        self.hit_path.try_again(&(start.addr()..start.addr().checked_add(len)?), access)
+    }
+
+    /// The first byte and the addresses that serve a request.
+    fn checked(&self, start: *const u8, len: usize) -> Result<(*const u8, Range<usize>)> {
+        self.entries.domain.device.check_process()?;
+        let (start, len) = if len == 0 { (page_for_empty_slices()?, 1) } else { (start, len) };
+        Ok((start, checked_range(start, len)?))
     }
 
     #[inline(never)]
-    fn find_or_register(&self, start: *const u8, len: usize, access: Access) -> Result<RawHold> {
+    fn find_or_register(
+        &self,
+        start: *const u8,
+        len: usize,
+        access: Access,
+        probe: &mut Probe,
+    ) -> Result<RawHold> {
         let device = &self.entries.domain.device;
-        device.check_process()?;
-        let (start, len) = if len == 0 { (page_for_empty_slices()?, 1) } else { (start, len) };
-        let asked = checked_range(start, len)?;
-        let mut probe = Probe::default();
+        let (start, asked) = self.checked(start, len)?;
         loop {
             // Relaxed: a search that fails has taken the table's lock, so it has seen every entry
             // that this count includes.
             let misses = self.entries.counts.misses.load(Relaxed);
-            if let Some(held) = self.hit_path.find(&asked, access, &mut probe) {
+            if let Some(held) = self.find(&asked, access, probe) {
                 return Ok(held);
             }
             device.check_thread()?;
-            device.check_len(len)?;
+            device.check_len(asked.len())?;
             let rounded = pages(&asked);
             if rounded.start == 0 {
                 let message = format!("cannot register memory at {start:p}. Check the pointer.");
@@ -94,10 +152,16 @@ impl CacheCore {
             let exact = access.is_remote() || rounded.len() > device.limits.max_region_len();
             let least = if exact { asked.clone() } else { rounded };
             let miss = Miss { start, asked: asked.clone(), least, access };
-            if let Some(held) = self.miss(&miss, misses, &mut probe)? {
+            if let Some(held) = self.miss(&miss, misses, probe)? {
                 return Ok(held);
             }
         }
+    }
+
+    /// A hit, unless its watched memory has become tracked. That is worth one miss, for fast hits
+    /// from then on.
+    fn find(&self, asked: &Range<usize>, access: Access, probe: &mut Probe) -> Option<RawHold> {
+        self.hit_path.find(asked, access, probe, |asked| Witness::seal(asked).is_none())
     }
 
     /// `None` means that another thread has registered a region that may serve, so search again.
@@ -105,13 +169,7 @@ impl CacheCore {
         let (device, _hush) = (&self.entries.domain.device, Hush::new());
         let (witness, bounds) = match best_witness(&self.entries, miss, probe) {
             Ok(found) => found,
-            Err(why) => {
-                let held = self.uncached(miss)?;
-                if self.entries.counts.unwitnessed[why as usize].fetch_add(1, Relaxed) == 0 {
-                    say!(Info, "{}", advice_for(why));
-                }
-                return Ok(Some(held));
-            }
+            Err(why) => return self.uncached(miss, why).map(Some),
         };
         let mut locked = self.entries.lock();
         let holds_up = |flight: &&Flight| flight.holds_up(miss, device.limits.allows_overlap());
@@ -121,21 +179,32 @@ impl CacheCore {
         }
         let others_added = self.entries.counts.misses.load(Relaxed) != misses;
         locked.sweep();
-        let range = widen(&locked, miss, &witness, &bounds);
-        let booking = Booking::start(&mut locked, miss, range.clone());
+        let whole = whole_of(&self.entries, miss, &witness, &bounds);
+        let width = choose(&mut locked, miss, &witness, (&bounds, whole.as_ref()));
+        let booking = Booking::start(&mut locked, miss, &width);
         locked.finish();
-        if others_added && let Some(held) = self.hit_path.find(&miss.asked, miss.access, probe) {
+        if others_added && let Some(held) = self.find(&miss.asked, miss.access, probe) {
             return Ok(Some(held));
         }
-        if !booking.book(device.cost(range.start, range.len())?) {
-            drop(booking);
-            let held = self.uncached(miss)?;
-            self.entries.counts.full.fetch_add(1, Relaxed);
-            return Ok(Some(held));
-        }
-        let wide = (range != miss.least).then(|| device.try_pin(self.request(miss, &range)).ok());
-        let pinned = wide.flatten().map_or_else(|| self.pin(miss, &miss.least), Ok)?;
-        let share = Share::witnessed(device, pinned, witness, self.entries.scope);
+        let cost = |range: &Range<usize>| device.cost(range.start, range.len());
+        let try_pin = |range| device.try_pin(self.request(miss, range)).ok().map(|it| (it, range));
+        let wider = match &width {
+            Width::Wide(wide) if booking.book(cost(wide)?) => try_pin(wide),
+            Width::Whole(whole) if booking.book_within_budget(cost(whole)?) => try_pin(whole),
+            _ => None,
+        };
+        let is_exact = miss.access.is_remote() && wider.is_none();
+        let (pinned, range) = match wider {
+            Some(wider) => wider,
+            None if booking.book(cost(&miss.least)?) => (self.pin(miss, &miss.least)?, &miss.least),
+            None => {
+                drop(booking);
+                return self.uncached(miss, Uncached::Full).map(Some);
+            }
+        };
+        let tag = whole.filter(|whole| whole != range).map_or(0, |piece_of| piece_of.start);
+        let terms = RegionTerms { scope: self.entries.scope, tag, is_exact };
+        let share = Share::witnessed(device, pinned, witness, terms);
         self.keep(&share, booking);
         Ok(Some(share.into()))
     }
@@ -149,19 +218,28 @@ impl CacheCore {
         let intact = share.witness().is_some_and(|witness| !witness.has_seen_end_of(&range));
         // An entry that becomes idle wakes nobody, so none is added while a pool waits for room.
         if !(unspoiled && intact) || self.entries.domain.device.is_room_awaited() {
-            self.entries.counts.full.fetch_add(1, Relaxed);
-            return;
+            return self.note_uncached(share, Uncached::Full);
         }
         // The new entry goes in first, so that hits on the old ones never find nothing.
         locked.insert(share.clone());
-        locked.remove_in(&range, Exit::Replaced, |old| makes_needless(share, old));
+        locked.replace(share, |old| makes_needless(share, old));
         self.entries.counts.misses.fetch_add(1, Relaxed);
         locked.finish();
     }
 
     /// A registration for this use only, of exactly what was asked.
-    fn uncached(&self, miss: &Miss) -> Result<RawHold> {
-        Ok(Share::new(&self.entries.domain.device, self.pin(miss, &miss.asked)?, 0).into())
+    fn uncached(&self, miss: &Miss, why: Uncached) -> Result<RawHold> {
+        let share = Share::new(&self.entries.domain.device, self.pin(miss, &miss.asked)?, 0);
+        self.note_uncached(&share, why);
+        Ok(share.into())
+    }
+
+    fn note_uncached(&self, share: &Share, why: Uncached) {
+        share.note_uncached(why);
+        let is_first = self.entries.counts.uncached[why as usize].fetch_add(1, Relaxed) == 0;
+        if is_first && why != Uncached::Full {
+            say!(Info, "{}", why.advice());
+        }
     }
 
     fn pin(&self, miss: &Miss, range: &Range<usize>) -> Result<Pinned> {
@@ -172,7 +250,8 @@ impl CacheCore {
         let start = NonNull::new(miss.start.with_addr(range.start).cast_mut());
         let start = start.expect("the first page was refused");
         // SAFETY: `get_slow`'s caller vouches for what was asked. The rest shares its pages or its
-        // tracked block, so it is mapped too, and no peer gets access to it.
+        // tracked block, so it is mapped too. A peer gets access to the rest only if the cache's
+        // builder has vouched for that.
         unsafe { PinRequest::new(&self.entries.domain.account, start, range.len(), miss.access) }
     }
 }

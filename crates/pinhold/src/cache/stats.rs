@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::snapshot::snapshot;
-use crate::witness::NoWitness;
+use crate::witness::Uncached;
 
 /// Why an entry leaves.
 #[derive(Clone, Copy)]
@@ -21,9 +21,8 @@ pub(super) struct CacheCounts {
     pub(super) misses: AtomicU64,
     /// By `Exit`.
     pub(super) exits: [AtomicU64; 3],
-    /// By `NoWitness`.
-    pub(super) unwitnessed: [AtomicU64; 4],
-    pub(super) full: AtomicU64,
+    /// By `Uncached`.
+    pub(super) uncached: [AtomicU64; 5],
     pub(super) regions: AtomicUsize,
     pub(super) bytes: AtomicUsize,
 }
@@ -66,48 +65,24 @@ snapshot! {
 const WATCHED: &str = "Hits on untracked memory cost a system call each. Make `TrackingAllocator` \
     the global allocator, or declare the memory with `TrackedRange`; blocks under 4 KiB are best \
     copied into pool buffers.";
-const FULL: &str = "The cache had no room, so requests were registered for one use. Raise its \
-    limits or the budget, or hold fewer registrations at once.";
-
-pub(super) fn advice_for(why: NoWitness) -> &'static str {
-    match why {
-        NoWitness::NotPrivate => {
-            "Shared, file and PROT_NONE mappings are registered for each use, since nothing \
-             reports their end. Declare them with `TrackedRange`, or register them with the domain."
-        }
-        NoWitness::NoUserfaultfd => {
-            "This process has no userfaultfd, so untracked memory is registered for each use. Use \
-             `TrackingAllocator` or `TrackedRange`, or allow the call; `pinhold doctor` says how."
-        }
-        NoWitness::WatchRefused => {
-            "A mapping was not watched, because another userfaultfd has it or the process is near \
-             half of vm.max_map_count, so it is registered for each use. Use `TrackingAllocator` \
-             or `TrackedRange`."
-        }
-        NoWitness::Unsettled => {
-            "Other threads kept unmapping watched memory, so requests were registered for one use. \
-             Tracked memory is not affected: use `TrackingAllocator` or `TrackedRange`."
-        }
-    }
-}
 
 impl CacheStats {
     pub(super) fn of(
         counts: &CacheCounts,
         [owned_hits, tracked_hits, watched_hits]: [u64; 3],
     ) -> Self {
-        let unwitnessed = |why: NoWitness| counts.unwitnessed[why as usize].load(Relaxed);
+        let uncached = |why: Uncached| counts.uncached[why as usize].load(Relaxed);
         let exits = |why: Exit| counts.exits[why as usize].load(Relaxed);
         Self {
             owned_hits,
             tracked_hits,
             watched_hits,
             misses: counts.misses.load(Relaxed),
-            uncached_not_private: unwitnessed(NoWitness::NotPrivate),
-            uncached_no_userfaultfd: unwitnessed(NoWitness::NoUserfaultfd),
-            uncached_watch_refused: unwitnessed(NoWitness::WatchRefused),
-            uncached_unsettled: unwitnessed(NoWitness::Unsettled),
-            uncached_full: counts.full.load(Relaxed),
+            uncached_not_private: uncached(Uncached::NotPrivate),
+            uncached_no_userfaultfd: uncached(Uncached::NoUserfaultfd),
+            uncached_watch_refused: uncached(Uncached::WatchRefused),
+            uncached_unsettled: uncached(Uncached::Unsettled),
+            uncached_full: uncached(Uncached::Full),
             evictions: exits(Exit::Evicted),
             invalidations: exits(Exit::Invalidated),
             replacements: exits(Exit::Replaced),
@@ -122,13 +97,14 @@ impl CacheStats {
     }
 
     fn uncached_by_cause(&self) -> [(u64, &'static str); 5] {
-        [
-            (self.uncached_not_private, advice_for(NoWitness::NotPrivate)),
-            (self.uncached_no_userfaultfd, advice_for(NoWitness::NoUserfaultfd)),
-            (self.uncached_watch_refused, advice_for(NoWitness::WatchRefused)),
-            (self.uncached_unsettled, advice_for(NoWitness::Unsettled)),
-            (self.uncached_full, FULL),
-        ]
+        let counts = [
+            (self.uncached_not_private, Uncached::NotPrivate),
+            (self.uncached_no_userfaultfd, Uncached::NoUserfaultfd),
+            (self.uncached_watch_refused, Uncached::WatchRefused),
+            (self.uncached_unsettled, Uncached::Unsettled),
+            (self.uncached_full, Uncached::Full),
+        ];
+        counts.map(|(count, why)| (count, why.advice()))
     }
 
     /// All requests that were registered for one use.

@@ -6,15 +6,21 @@ use std::sync::atomic::AtomicUsize;
 
 use super::budget::Account;
 use super::device::Device;
+use super::exact::ExactRegions;
+use super::mirrors::Mirrors;
+use super::region::Region;
 use super::share::{RawHold, Share};
 use super::table::AddressTable;
 use crate::memory::hazard::HazardRecord;
-use crate::{Error, Result};
+use crate::witness::Probe;
+use crate::{Access, Error, Result};
 
 /// A domain without its registrar's type.
 #[repr(align(128))] // Hits read it, so it must not share a line with the `Arc`'s counts.
 pub(crate) struct DomainCore {
     pub(crate) table: AddressTable,
+    pub(crate) exact: ExactRegions,
+    pub(crate) mirrors: Mirrors,
     pub(crate) id: u64,
     pub(crate) device: Arc<Device>,
     /// The account of every user that has no reserve of its own.
@@ -25,6 +31,9 @@ pub(crate) struct DomainCore {
 impl DomainCore {
     /// Puts a new region in the table. Its owner must retire it, or it stays for good.
     pub(crate) fn list(&self, share: &Share) {
+        if share.is_exact() {
+            return self.exact.insert(share.region());
+        }
         let mut table = self.table.lock();
         share.life.open();
         table.insert(share.region());
@@ -32,6 +41,9 @@ impl DomainCore {
 
     /// Takes a region out of the table, and refuses new holds. [`Share::retire`] must follow.
     pub(crate) fn unlist(&self, share: &Share) {
+        if share.is_exact() {
+            return self.exact.remove(share.region());
+        }
         let mut table = self.table.lock();
         share.life.close();
         table.remove(share.region());
@@ -43,23 +55,42 @@ impl DomainCore {
         Share::retire(shares)
     }
 
-    /// Holds a region that covers `range`, and that `accept` agrees to. It takes the table's lock
-    /// only if the search without the lock finds nothing.
+    /// Holds a region that covers `range`, that is not exact, and that `accept` agrees to.
     pub(crate) fn find(
         &self,
         range: &Range<usize>,
+        accept: impl FnMut(&RawHold) -> bool,
+    ) -> Option<RawHold> {
+        self.find_for(range, Access::LOCAL_READ, accept)
+    }
+
+    /// The same, but exact regions count too if `access` is remote. It takes a lock only if the
+    /// search without one finds nothing.
+    pub(crate) fn find_for(
+        &self,
+        range: &Range<usize>,
+        access: Access,
         mut accept: impl FnMut(&RawHold) -> bool,
     ) -> Option<RawHold> {
         let record = HazardRecord::of_this_thread();
-        let mut check = |region| {
+        let mut check = |region: &'static Region| {
             let held = RawHold::new(region, record)?;
             (held.domain() == self.id && held.covers(range) && accept(&held)).then_some(held)
         };
-        self.table.covering(range).find_map(&mut check).or_else(|| {
-            // A hold that is dropped can deregister, so none is taken under the lock.
-            let candidates: Vec<_> = self.table.lock().covering(range).collect();
+        let exact = access.is_remote().then_some(&self.exact);
+        let found = exact.and_then(|exact| exact.seemingly_at(range).find_map(&mut check));
+        found.or_else(|| self.table.covering(range).find_map(&mut check)).or_else(|| {
+            // A hold that is dropped can deregister, so none is taken under a lock.
+            let mut candidates = exact.map_or_else(Vec::new, |exact| exact.at(range, |_| true));
+            candidates.extend(self.table.lock().covering(range));
             candidates.into_iter().find_map(check)
         })
+    }
+
+    /// Holds any region that may be given out for `access` to `range`.
+    pub(super) fn find_serving(&self, range: &Range<usize>, access: Access) -> Option<RawHold> {
+        let mut probe = Probe::default();
+        self.find_for(range, access, |held| held.serves(range, access, &mut probe))
     }
 }
 

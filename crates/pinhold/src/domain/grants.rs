@@ -8,12 +8,13 @@ use std::sync::Mutex;
 
 use crate::Access;
 use crate::memory::coverage::Coverage;
+use crate::memory::intervals::Intervals;
 use crate::registrar::Limits;
 use crate::sys::page_span;
 use crate::sys::sync::lock;
 
 pub(crate) struct Grants {
-    remote: Mutex<Coverage>,
+    remote: Mutex<Intervals<()>>,
     /// Kept only for a registrar that refuses overlaps.
     all: Option<Mutex<Coverage>>,
 }
@@ -34,20 +35,23 @@ impl Grants {
             all.add(start..start + len);
         }
         if access.is_remote() {
-            lock(&self.remote).add(start..start + len);
+            lock(&self.remote).insert(&(start..start + len), ());
         }
         true
     }
 
     pub(super) fn remove(&self, start: NonNull<u8>, len: usize, access: Access) {
-        let (start, remote) = (start.addr().get(), access.is_remote().then_some(&self.remote));
-        for mut coverage in remote.into_iter().chain(&self.all).map(lock) {
-            coverage.remove(start..start + len);
+        let range = start.addr().get()..start.addr().get() + len;
+        if access.is_remote() {
+            lock(&self.remote).remove(&range, |()| true);
+        }
+        if let Some(all) = &self.all {
+            lock(all).remove(range);
         }
     }
 
     /// Whether a peer can reach any of `range`.
     pub(crate) fn is_open_to_peers(&self, range: &Range<usize>) -> bool {
-        !range.is_empty() && lock(&self.remote).any_in(range)
+        lock(&self.remote).overlapping(range.clone()).next().is_some()
     }
 }

@@ -13,7 +13,6 @@ use super::table::AddressTable;
 use crate::registrar::Typed;
 use crate::snapshot::snapshot;
 use crate::sys::page_size;
-use crate::witness::Probe;
 use crate::{Access, ByteSize, Error, Registrar, Result};
 
 /// One registrar, one budget of pinned bytes, and one table from any address to its region and
@@ -65,7 +64,15 @@ impl<R: Registrar> DomainBuilder<R> {
             device.budget.add_tenant(Order::First, Arc::downgrade(&device) as _);
         }
         let account = Account::new(&device.budget);
-        let core = DomainCore { table, id: device.id, device, account, explicit_regions: 0.into() };
+        let core = DomainCore {
+            table,
+            exact: Default::default(),
+            mirrors: Default::default(),
+            id: device.id,
+            device,
+            account,
+            explicit_regions: 0.into(),
+        };
         Ok(Domain { core: Arc::new(core), _registrar: PhantomData })
     }
 }
@@ -89,13 +96,22 @@ impl<R: Registrar> Domain<R> {
     /// A hold on a region that has all `len` bytes at `start` and allows `access`, if there is
     /// one: of a pool, an arena, a registration or a cache, whose entries pass the checks of a hit.
     /// It never registers. A length of 0 asks about the byte at `start`.
+    ///
+    /// The key is valid at `start`. An arena's view has none there: use [`Domain::locate`].
     pub fn lookup(&self, start: *const u8, len: usize, access: Access) -> Result<Option<Hold<R>>> {
         self.core.device.check_process()?;
         let range = checked_range(start, len.max(1))?;
-        let mut probe = Probe::default();
-        let found = self.core.find(&range, |held| held.serves(&range, access, &mut probe));
-        // SAFETY: `find` returns only this domain's regions.
-        Ok(found.map(|held| unsafe { Hold::new(held) }))
+        // SAFETY: the region is this domain's.
+        Ok(self.core.find_serving(&range, access).map(|held| unsafe { Hold::new(held) }))
+    }
+
+    /// What a region of `len` bytes at `start` would cost against the budget. The range need not
+    /// be mapped.
+    pub fn cost(&self, start: *const u8, len: usize) -> Result<usize> {
+        match checked_range(start, len)? {
+            range if range.is_empty() => Ok(0),
+            range => self.core.device.cost(range.start, len),
+        }
     }
 
     /// Deregisters now what would otherwise wait: the regions of memory that was freed and, for a

@@ -4,8 +4,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
+use super::in_flight::{InFlight, Lent};
 use super::share::RawHold;
 use crate::registrar::Typed;
+use crate::witness::Uncached;
 use crate::{Access, Registrar};
 
 /// Keeps one region registered, and gives its key. It can be sent to another thread.
@@ -40,6 +42,22 @@ impl<R: Registrar> Hold<R> {
     /// What the device may do with the region.
     pub fn access(&self) -> Access {
         self.held.access()
+    }
+
+    /// What the whole region costs against the budget. An adopted region costs nothing.
+    pub fn cost(&self) -> usize {
+        self.held.cost()
+    }
+
+    /// Why a cache registered the region for this one use, if it did.
+    pub fn uncached(&self) -> Option<Uncached> {
+        self.held.uncached()
+    }
+
+    /// Keeps the region registered until the token is completed, even if its owner is dropped. To
+    /// keep the memory too, give both to [`InFlight::new`].
+    pub fn in_flight(self) -> (Lent<Self>, InFlight) {
+        InFlight::new(self)
     }
 }
 

@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{ptr, slice};
 
 use super::device::{Device, Pinned};
@@ -19,7 +19,7 @@ use crate::memory::placement::huge_pages;
 use crate::runtime::fork::PerProcess;
 use crate::sys::map::Mapping;
 use crate::sys::sync::{atomic, lock};
-use crate::witness::{Seal, Witness};
+use crate::witness::{Seal, Uncached, Witness};
 use crate::{Access, Result};
 
 /// The region needs more than the hot path checks: a probe of the kernel, or an exact range.
@@ -56,6 +56,10 @@ pub(super) struct Body {
     /// A number that means something to the region's owner.
     pub(super) tag: usize,
     pub(super) witness: Option<Witness>,
+    /// It serves only requests for its very range.
+    pub(super) is_exact: bool,
+    /// Why it is in no table, if it was made for one use.
+    pub(super) uncached: OnceLock<Uncached>,
     /// Its place in its owner's CLOCK, if the owner has one.
     pub(super) place: AtomicU64,
 }

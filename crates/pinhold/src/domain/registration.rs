@@ -9,6 +9,7 @@ use super::core::checked_range;
 use super::device::{PinRequest, Pinned};
 use super::handle::Domain;
 use super::hold::Hold;
+use super::segments::IoSegment;
 use super::share::Share;
 use crate::sys::page_size;
 use crate::{Access, Error, Registrar, Rejected, Result};
@@ -131,6 +132,24 @@ impl<R: Registrar> Registration<R> {
         let index = self.shares.partition_point(|share| share.range().end < range.end);
         let covered = range.start <= range.end && self.shares.get(index)?.covers(&range);
         covered.then(|| self.regions[index].key())
+    }
+
+    /// These offsets from its start, cut at the borders of its regions, for a scatter list.
+    pub fn segments(&self, offsets: Range<usize>) -> Result<impl Iterator<Item = IoSegment<R>>> {
+        let base = self.shares.first().map_or(0, |share| share.range().start);
+        let len = self.shares.last().map_or(0, |share| share.range().end - base);
+        if offsets.start > offsets.end || offsets.end > len {
+            return Err(Error::invalid(format!(
+                "cannot cut {offsets:?} from a registration of {len} bytes. Stay within 0..{len}."
+            )));
+        }
+        let (start, end) = (base + offsets.start, base + offsets.end);
+        let first = self.shares.partition_point(|share| share.range().end <= start);
+        Ok(self.shares[first..].iter().map_while(move |share| {
+            let part = share.range().start.max(start)..share.range().end.min(end);
+            // SAFETY: the region was made in this domain.
+            (!part.is_empty()).then(|| unsafe { IoSegment::new(share.clone().into(), part) })
+        }))
     }
 
     /// Ends it as a drop does, and says whether the device has lost its access by now.

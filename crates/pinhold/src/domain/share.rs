@@ -2,16 +2,25 @@
 
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 use super::device::{Device, Pinned};
 use super::region::{Body, Region, SLOW, access_flags};
 use crate::memory::hazard::{HazardPointer, HazardRecord, LIVE, Life, READY, Scan};
 use crate::memory::recency::Resident;
 use crate::sys::out_of_line;
-use crate::witness::{Probe, Witness};
+use crate::witness::{Probe, Uncached, Witness};
 use crate::{Access, Error, ErrorKind, Result};
+
+/// Whom a region with a witness belongs to, and what it serves.
+pub(crate) struct RegionTerms {
+    pub(crate) scope: u64,
+    /// A number that means something to the owner.
+    pub(crate) tag: usize,
+    /// The region has remote access, and serves only requests for its very range.
+    pub(crate) is_exact: bool,
+}
 
 /// Keeps a region by a count in it.
 pub(crate) struct Share(RawHold);
@@ -20,15 +29,34 @@ impl Share {
     /// Makes a region of `pinned`, for all users of the domain. Its owner keeps the memory mapped.
     /// It is not in the table, and allows no other holds yet.
     pub(crate) fn new(device: &Arc<Device>, pinned: Pinned, tag: usize) -> Self {
-        let body = Body { device: device.clone(), pinned, tag, witness: None, place: 0.into() };
-        Self::of(Region::begin(body, device.id))
+        Self::begin(device, pinned, None, RegionTerms { scope: device.id, tag, is_exact: false })
     }
 
-    /// The same, for memory whose end `witness` reports. The region belongs to `scope`.
-    pub(crate) fn witnessed(device: &Arc<Device>, pinned: Pinned, by: Witness, scope: u64) -> Self {
-        let body =
-            Body { device: device.clone(), pinned, tag: 0, witness: Some(by), place: 0.into() };
+    /// The same, for memory whose end a witness reports.
+    pub(crate) fn witnessed(
+        device: &Arc<Device>,
+        pinned: Pinned,
+        by: Witness,
+        on: RegionTerms,
+    ) -> Self {
+        Self::begin(device, pinned, Some(by), on)
+    }
+
+    fn begin(
+        device: &Arc<Device>,
+        pinned: Pinned,
+        witness: Option<Witness>,
+        on: RegionTerms,
+    ) -> Self {
+        let (RegionTerms { scope, tag, is_exact }, device) = (on, device.clone());
+        let (uncached, place) = (OnceLock::new(), 0.into());
+        let body = Body { device, pinned, tag, witness, is_exact, uncached, place };
         Self::of(Region::begin(body, scope))
+    }
+
+    /// Notes why this region, which is in no table, serves only one use.
+    pub(crate) fn note_uncached(&self, why: Uncached) {
+        self.body().uncached.get_or_init(|| why);
     }
 
     fn of(region: &'static Region) -> Self {
@@ -101,7 +129,8 @@ pub(crate) struct RawHold {
 
 impl RawHold {
     /// Keeps `region` if it is live, and marks it as recently used. `record` is the caller's own.
-    pub(super) fn new(
+    #[inline]
+    pub(crate) fn new(
         region: &'static Region,
         record: Option<&'static HazardRecord>,
     ) -> Option<Self> {
@@ -136,15 +165,18 @@ impl RawHold {
 
     /// Whether the region may be given out for `access` to `range`, which it covers. This is the
     /// whole rule, of which [`RawHold::hit`] checks the common case.
+    #[inline]
     pub(crate) fn serves(&self, range: &Range<usize>, access: Access, probe: &mut Probe) -> bool {
         let own = self.access();
         let Some(witness) = self.witness() else {
             // The region's owner chose its ordering.
             return (own | Access::RELAXED_ORDERING).contains(access);
         };
-        let exact = own == access && self.range() == *range;
-        (exact || !own.is_remote() && own.can_stand_in_for(access))
-            && witness.vouches_for(&self.range(), probe, || self.life.load() & LIVE != 0)
+        let fits = match own.is_remote() {
+            true => own == access && (!self.is_exact() || self.range() == *range),
+            false => own.can_stand_in_for(access),
+        };
+        fits && witness.vouches_for(&self.range(), probe, || self.life.load() & LIVE != 0)
     }
 
     #[inline(always)]
@@ -159,6 +191,14 @@ impl RawHold {
 
     pub(crate) fn tag(&self) -> usize {
         self.body().tag
+    }
+
+    pub(crate) fn is_exact(&self) -> bool {
+        self.body().is_exact
+    }
+
+    pub(super) fn uncached(&self) -> Option<Uncached> {
+        self.body().uncached.get().copied()
     }
 
     pub(super) fn domain(&self) -> u64 {

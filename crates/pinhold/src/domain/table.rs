@@ -24,13 +24,13 @@ const SPAN_BITS: u32 = 24;
 const LEAF_LEN: usize = 1 << (SPAN_BITS - GRAIN_BITS);
 const ROOT_LEN: usize = 1 << 16;
 /// A reader gives up after this many links, because links that were used again can form a loop.
-const PATIENCE: usize = 64;
+pub(super) const PATIENCE: usize = 64;
 
 /// Null, a chain's last region, or a `ChainNode` with the low bit set. Stores are Release and loads
 /// Acquire, so that whoever follows a link sees what it points to.
 #[derive(Default)]
 #[repr(transparent)]
-struct Link(AtomicPtr<()>);
+pub(super) struct Link(AtomicPtr<()>);
 
 #[derive(Default)]
 struct ChainNode {
@@ -60,7 +60,7 @@ impl Link {
     }
 
     #[inline(always)]
-    fn regions(&self) -> impl Iterator<Item = &'static Region> {
+    pub(super) fn regions(&self) -> impl Iterator<Item = &'static Region> {
         let mut value = self.get();
         iter::from_fn(move || {
             let region = match self.node(value) {
@@ -97,25 +97,63 @@ impl Span {
     }
 }
 
-/// What the table has allocated. Unlike a `Box`, an `Arc` may move while readers point into it.
+/// The nodes of a table's chains. Unlike a `Box`, an `Arc` may move while readers point into it.
 #[derive(Default)]
-struct TableStorage {
-    leaves: Vec<Arc<Grains>>,
-    nodes: Vec<Arc<ChainNode>>,
+pub(super) struct ChainNodes {
+    all: Vec<Arc<ChainNode>>,
     /// Links to the nodes that are in no chain.
-    spare_nodes: Vec<Link>,
+    spare: Vec<Link>,
 }
 
-impl TableStorage {
+impl ChainNodes {
     /// A link to a node that is in no chain.
     fn spare_node(&mut self) -> Link {
-        self.spare_nodes.pop().unwrap_or_else(|| {
+        self.spare.pop().unwrap_or_else(|| {
             let node = Arc::<ChainNode>::default();
             let link = Arc::as_ptr(&node).cast_mut().map_addr(|addr| addr + 1);
-            self.nodes.push(node);
+            self.all.push(node);
             Link(AtomicPtr::new(link.cast()))
         })
     }
+
+    /// Puts `region` first in a chain, whose table must live no longer than `self`.
+    pub(super) fn link(&mut self, head: &Link, region: &'static Region) {
+        let region = ptr::from_ref(region).cast_mut().cast();
+        if head.get().is_null() {
+            return head.set(region);
+        }
+        let link = self.spare_node().get();
+        let node = head.node(link).expect("the link is tagged");
+        node.region.set(region);
+        node.next.set(head.get());
+        head.set(link);
+    }
+
+    /// Undoes [`ChainNodes::link`].
+    pub(super) fn unlink(&mut self, mut link: &Link, region: &'static Region) {
+        let region = ptr::from_ref(region).cast_mut().cast();
+        while let Some(node) = link.node(link.get()) {
+            let rest = match (node.region.get(), node.next.get()) {
+                (first, next) if first == region => next,
+                (first, last) if last == region => first,
+                _ => {
+                    link = &node.next;
+                    continue;
+                }
+            };
+            self.spare.push(Link(AtomicPtr::new(link.get())));
+            return link.set(rest);
+        }
+        debug_assert_eq!(link.get(), region, "a listed region is in each of its chains");
+        link.set(ptr::null_mut());
+    }
+}
+
+/// What the table has allocated.
+#[derive(Default)]
+struct TableStorage {
+    leaves: Vec<Arc<Grains>>,
+    nodes: ChainNodes,
 }
 
 pub(crate) struct AddressTable {
@@ -236,54 +274,25 @@ impl<'a> TableWriter<'a> {
         span.leaf().expect("it was just set")
     }
 
-    fn for_each_chain(
-        &mut self,
-        region: &Region,
-        change: impl Fn(&mut TableStorage, &Link, *mut ()),
-    ) {
-        let value = ptr::from_ref(region).cast_mut().cast();
+    fn for_each_chain(&mut self, region: &Region, change: impl Fn(&mut ChainNodes, &Link)) {
         for (address, entries) in parts(&region.range()) {
             let span = self.table.span(address);
             if entries.len() == LEAF_LEN {
-                change(&mut self.storage, &span.whole, value);
+                change(&mut self.storage.nodes, &span.whole);
             } else {
                 for head in &self.leaf_of(span)[entries] {
-                    change(&mut self.storage, head, value);
+                    change(&mut self.storage.nodes, head);
                 }
             }
         }
     }
 
     pub(super) fn insert(&mut self, region: &'static Region) {
-        self.for_each_chain(region, |storage, head, region| {
-            if head.get().is_null() {
-                return head.set(region);
-            }
-            let link = storage.spare_node().get();
-            let node = head.node(link).expect("the link is tagged");
-            node.region.set(region);
-            node.next.set(head.get());
-            head.set(link);
-        });
+        self.for_each_chain(region, |nodes, head| nodes.link(head, region));
     }
 
     pub(super) fn remove(&mut self, region: &'static Region) {
-        self.for_each_chain(region, |storage, mut link, region| {
-            while let Some(node) = link.node(link.get()) {
-                let rest = match (node.region.get(), node.next.get()) {
-                    (first, next) if first == region => next,
-                    (first, last) if last == region => first,
-                    _ => {
-                        link = &node.next;
-                        continue;
-                    }
-                };
-                storage.spare_nodes.push(Link(AtomicPtr::new(link.get())));
-                return link.set(rest);
-            }
-            debug_assert_eq!(link.get(), region, "a listed region is in each of its chains");
-            link.set(ptr::null_mut());
-        });
+        self.for_each_chain(region, |nodes, head| nodes.unlink(head, region));
     }
 
     /// Every region that covers `range`.

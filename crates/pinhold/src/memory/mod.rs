@@ -2,6 +2,7 @@
 
 pub(crate) mod coverage;
 pub(crate) mod hazard;
+pub(crate) mod intervals;
 pub(crate) mod limits;
 pub(crate) mod mappings;
 pub(crate) mod per_thread;

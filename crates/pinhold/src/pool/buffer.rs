@@ -8,7 +8,7 @@ use std::{fmt, mem, slice};
 
 use super::lease::Lease;
 use crate::registrar::Typed;
-use crate::{Error, Registrar, Result};
+use crate::{Error, InFlight, Lent, Registrar, Result};
 
 /// Registered memory from a [`Pool`](super::Pool), which goes back there when dropped, on any
 /// thread. It derefs to its first [`len`](slice::len) bytes, and its address never changes.
@@ -34,6 +34,10 @@ impl<R: Registrar> Buffer<R> {
     #[inline(always)]
     pub(super) unsafe fn new(lease: Lease, len: usize) -> Self {
         Self { start: lease.id.start(), len, lease, _registrar: PhantomData }
+    }
+
+    pub(super) fn start(&self) -> NonNull<u8> {
+        self.start
     }
 
     /// The key of the region that the buffer lies in.
@@ -85,6 +89,11 @@ impl<R: Registrar> Buffer<R> {
     /// Makes the buffer read-only, so that it can be cloned and cut with no copy.
     pub fn freeze(self) -> Slice<R> {
         Slice { range: 0..self.len, buffer: Arc::new(self) }
+    }
+
+    /// Keeps the buffer from reuse until the token is completed, even if its owner is dropped.
+    pub fn in_flight(self) -> (Lent<Self>, InFlight) {
+        InFlight::new(self)
     }
 
     /// Gives up ownership for an address, which [`Pool::from_raw`](super::Pool::from_raw) or
@@ -160,6 +169,11 @@ impl<R: Registrar> Slice<R> {
     #[inline]
     pub fn key(&self) -> &R::Key {
         self.buffer.key()
+    }
+
+    /// Keeps the buffer from reuse until the token is completed, even if its owner is dropped.
+    pub fn in_flight(self) -> (Lent<Self>, InFlight) {
+        InFlight::new(self)
     }
 
     /// A part of the slice, with no copy.

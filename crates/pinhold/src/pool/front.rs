@@ -12,9 +12,11 @@ use super::checked;
 use super::lease::Lease;
 use super::stats::PoolStats;
 use super::stock::Stock;
+use super::vec_buffer::VecBuffer;
 use super::waiter::Waiter;
-use crate::domain::checked_range;
+use crate::domain::{RawHold, checked_range};
 use crate::registrar::Typed;
+use crate::sys::page_size;
 use crate::{Error, Registrar, Result};
 
 /// Registered buffers in size classes, which any thread takes and returns without a lock. Clones
@@ -86,6 +88,38 @@ impl<R: Registrar> Pool<R> {
         self.get_or(len, |stock| stock.get_slow(len))
     }
 
+    /// Like [`Pool::get`], for an empty buffer with room for at least `capacity` bytes. It cannot
+    /// show the bytes of its last user.
+    #[inline(always)]
+    pub fn with_capacity(&self, capacity: usize) -> Result<VecBuffer<R>> {
+        self.get(capacity).map(VecBuffer::from)
+    }
+
+    /// Like [`Pool::get`], for a buffer whose address is a multiple of `align`, as `O_DIRECT` needs.
+    /// That is a power of two, up to the size of a page.
+    #[inline]
+    pub fn get_aligned(&self, len: usize, align: usize) -> Result<Buffer<R>> {
+        let mut buffer = self.get(self.aligned_len(len, align)?)?;
+        buffer.set_len(len)?;
+        Ok(buffer)
+    }
+
+    /// The length to ask any kind of get for, so that its buffer has at least `len` bytes and is
+    /// aligned as by [`Pool::get_aligned`].
+    pub fn aligned_len(&self, len: usize, align: usize) -> Result<usize> {
+        if !align.is_power_of_two() || align > page_size() {
+            return Err(Error::invalid(format!(
+                "cannot align a buffer to {align} bytes. Give a power of two up to {}, a page.",
+                page_size()
+            )));
+        }
+        // Slabs start at a page, so a class is as aligned as its size is. The last class, of size
+        // 0, stands for temporary buffers, which are slabs of their own.
+        let classes = &self.stock.classes[self.stock.class_of(len)..];
+        let unaligned = classes.iter().take_while(|class| class.size & (align - 1) != 0);
+        Ok(unaligned.last().map_or(len, |class| class.size + 1))
+    }
+
     /// A buffer that is registered and free already, or else a
     /// [`WouldBlock`](crate::ErrorKind::WouldBlock) error that costs no allocation.
     ///
@@ -140,7 +174,9 @@ impl<R: Registrar> Pool<R> {
         let stock = &self.stock;
         stock.device().check_process()?;
         let range = checked_range(start.as_ptr(), 1)?;
-        let slab = stock.domain.find(&range, |held| stock.bin_index(held.tag()).is_some());
+        // A cache's entry has a witness, and a tag with another meaning.
+        let is_slab = |it: &RawHold| it.witness().is_none() && stock.bin_index(it.tag()).is_some();
+        let slab = stock.domain.find(&range, is_slab);
         let lease = slab.as_ref().and_then(|slab| stock.buffer_at(slab, range.start));
         let lease = lease.ok_or_else(|| {
             Error::invalid(format!(

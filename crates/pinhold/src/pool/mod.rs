@@ -6,7 +6,7 @@
 //! To know exactly what is free, a thread locks the pool's *books* and closes all gates.
 //!
 //! The layers, highest first. No file imports from a file that is named before it.
-//! - What callers see: `builder`, `front`, `bytes`, `buffer`, `stats`.
+//! - What callers see: `builder`, `front`, `bytes`, `vec_buffer`, `buffer`, `stats`.
 //! - The slow ways to a buffer: `waiter`, `supply`, `turns`, `grow`.
 //! - Buffers that are out, and the hot paths: `lookup`, `lease`.
 //! - The pool's lock and its data: `books`, `invariants`, `stock`.
@@ -38,6 +38,7 @@ mod stats;
 mod stock;
 mod supply;
 mod turns;
+mod vec_buffer;
 mod wait;
 mod waiter;
 
@@ -45,3 +46,4 @@ pub use buffer::{Buffer, Slice};
 pub use builder::PoolBuilder;
 pub use front::Pool;
 pub use stats::{ClassStats, PoolStats};
+pub use vec_buffer::VecBuffer;

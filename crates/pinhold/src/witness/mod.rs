@@ -9,15 +9,17 @@ mod ranges;
 mod reports;
 mod seal;
 mod tracker;
+mod uncached;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use log::{ENDINGS, Log, Swept};
-pub(crate) use monitor::{Monitor, NoWitness, Probe};
+pub(crate) use monitor::{Monitor, Probe};
 pub(crate) use seal::Seal;
 pub(crate) use tracker::Tracker;
 pub use tracker::{TrackedRange, TrackingAllocator};
+pub use uncached::Uncached;
 
 pub(crate) enum Witness {
     Tracked(Seal),

@@ -9,6 +9,7 @@ use std::{io, ptr};
 use super::log::ENDINGS;
 use super::ranges::ADDRESS_LIMIT;
 use super::reports::Reports;
+use super::uncached::Uncached;
 use crate::memory::mappings::{self, Step};
 use crate::memory::remaps;
 use crate::runtime::background;
@@ -18,23 +19,21 @@ use crate::sys::sync::lock;
 use crate::sys::uffd::{self, Message, Userfaultfd};
 use crate::sys::vma::Maps;
 
-/// Why memory has no witness.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum NoWitness {
-    NotPrivate,
-    NoUserfaultfd,
-    WatchRefused,
-    Unsettled,
-}
-
-/// The probe of one request, which is made once however many regions are looked at.
+/// The probe of one call, which is made once however many ranges and regions are looked at.
 #[derive(Default)]
 pub(crate) struct Probe(Option<bool>);
 
 impl Probe {
     /// Whether the monitor's log has every change from before the request.
+    #[inline]
     pub(crate) fn is_clear(&mut self, monitor: &Monitor) -> bool {
         *self.0.get_or_insert_with(|| monitor.settle())
+    }
+
+    /// Whether the probe has been made, and was clear.
+    #[inline]
+    pub(crate) fn was_clear(&self) -> bool {
+        self.0 == Some(true)
     }
 }
 
@@ -75,7 +74,7 @@ impl Monitor {
     }
 
     /// This process's monitor, which is started at first need and never stopped.
-    pub(crate) fn get() -> Result<&'static Self, NoWitness> {
+    pub(crate) fn get() -> Result<&'static Self, Uncached> {
         if let Some(monitor) = Self::running() {
             return Ok(monitor);
         }
@@ -94,7 +93,7 @@ impl Monitor {
                 }
             }
         }
-        Self::running().ok_or(NoWitness::NoUserfaultfd)
+        Self::running().ok_or(Uncached::NoUserfaultfd)
     }
 
     fn start() -> io::Result<&'static Self> {
@@ -152,7 +151,7 @@ impl Monitor {
     /// watched in part. The caller keeps `range` itself mapped meanwhile.
     ///
     /// Returns the position in the log from which events are for this memory.
-    pub(crate) fn watch(&self, range: &Range<usize>, probe: &mut Probe) -> Result<u64, NoWitness> {
+    pub(crate) fn watch(&self, range: &Range<usize>, probe: &mut Probe) -> Result<u64, Uncached> {
         if self.lost.load(Relaxed) || !self.events.0.is_still_ours() {
             if !self.lost.swap(true, Relaxed) {
                 say!(
@@ -161,22 +160,22 @@ impl Monitor {
                      pinhold's userfaultfd. Close unknown descriptors before the first request."
                 );
             }
-            return Err(NoWitness::NoUserfaultfd);
+            return Err(Uncached::NoUserfaultfd);
         }
         if !probe.is_clear(self) {
-            return Err(NoWitness::Unsettled);
+            return Err(Uncached::Unsettled);
         }
         if !mappings::allows(Step::Watch) {
-            return Err(NoWitness::WatchRefused);
+            return Err(Uncached::WatchRefused);
         }
         // Another thread may change the rest of the mapping between the two steps.
         for _ in 0..3 {
             let whole = mappings::private_anonymous(&self.maps, range)
                 .filter(|_| range.end <= ADDRESS_LIMIT);
-            if self.events.watch(&whole.ok_or(NoWitness::NotPrivate)?).is_ok() {
+            if self.events.watch(&whole.ok_or(Uncached::NotPrivate)?).is_ok() {
                 return Ok(self.reports.log.head());
             }
         }
-        Err(NoWitness::WatchRefused)
+        Err(Uncached::WatchRefused)
     }
 }

@@ -156,3 +156,22 @@ fn where_overlaps_are_refused_idle_windows_give_way_to_anyone() {
         assert!(fake.is_live(attachment.hold(&block).unwrap().key()));
     }
 }
+
+#[test]
+fn the_domain_locates_a_view_at_the_address_that_a_device_can_read() {
+    let Ok(mut ring) = RingLoopback::new() else { return skip("no io_uring") };
+    let domain = Domain::builder(Uring::new(&ring, 0..8).unwrap()).budget(4 * MIB).build().unwrap();
+    let arena = anonymous(MIB);
+    let view = block_of(&arena, 7, 5000).freeze().unwrap();
+    let locate = |access| domain.locate(view[1..].as_ptr(), 4999, access).unwrap();
+    let attachments = [(); 2].map(|()| arena.attach(&domain).unwrap());
+    for attachment in attachments {
+        let segments = domain.segments(view[1..].as_ptr(), 4999, Access::LOCAL_READ).unwrap();
+        for found in segments.map(Result::unwrap).chain([locate(Access::LOCAL_READ).unwrap()]) {
+            assert_eq!(ring.read(found.as_ptr(), found.len(), found.key()).unwrap(), view[1..]);
+        }
+        assert!(locate(Access::LOCAL_WRITE).is_none(), "a view is read-only");
+        drop(attachment);
+    }
+    assert!(locate(Access::LOCAL_READ).is_none());
+}

@@ -1,11 +1,13 @@
 //! The registration cache, through its public API.
 
 mod behaviour;
+mod blocks;
 mod callbacks;
 mod descriptor;
 mod host;
 mod limits;
 mod liveness;
+mod many;
 mod model;
 mod race;
 mod remote;

@@ -7,7 +7,7 @@ use pinhold::{Access, Cache, Domain, ErrorKind, Hold, Pool, Registrar};
 use pinhold_loopback::VerbsLoopback;
 use pinhold_testkit::{Call, Fake, assert_says};
 
-use crate::support::{Pages, Rig, fake_cache, fake_cache_of, key_id};
+use crate::support::{Pages, Rig, eventually, fake_cache, fake_cache_of, key_id};
 
 fn grant<R: Registrar>(cache: &Cache<R>, bytes: &[u8], access: Access) -> Hold<R> {
     // SAFETY: each test revokes or flushes before it unmaps, and lets no peer write meanwhile.
@@ -99,4 +99,22 @@ fn revoking_fails_after_a_registration_that_could_not_be_undone() {
     unsafe { cache.get_raw(memory.start, 100, Access::REMOTE_READ) }.map(drop).unwrap_err();
     assert_eq!(first.live().len(), 1);
     cache.revoke(memory.as_ptr_range()).unwrap_err();
+}
+
+#[test]
+fn thousands_of_lengths_stay_exact_and_end_with_their_memory() {
+    let (mut memory, neighbour, (fake, cache)) =
+        (Pages::tracked(2), Pages::tracked(1), fake_cache());
+    let kept = grant(&cache, &neighbour, Access::REMOTE_READ).key().clone();
+    for _ in 0..2 {
+        for len in 1..=2000 {
+            assert_eq!(grant(&cache, &memory[..len], Access::REMOTE_READ).key().range.len(), len);
+        }
+    }
+    assert_eq!((cache.stats().misses(), cache.stats().hits()), (2001, 2000));
+    cache.revoke(memory[1500..].as_ptr_range()).unwrap();
+    assert_eq!(fake.live().len(), 1501);
+    memory.track();
+    eventually("they were deregistered", || fake.live().len() == 1);
+    assert!(fake.is_live(&kept));
 }

@@ -18,4 +18,5 @@ mod reentry;
 mod stress;
 mod support;
 mod threads;
+mod transport;
 mod waiting;
