@@ -7,6 +7,7 @@ mod asserts;
 mod c_values;
 mod fake;
 mod logging;
+mod loops;
 mod memory;
 mod process;
 mod random;
@@ -16,6 +17,7 @@ pub use asserts::{assert_fails, assert_says, eventually};
 pub use c_values::assert_c_values;
 pub use fake::{Call, Fake, FakeKey};
 pub use logging::{logged, on_log};
+pub use loops::{Loop, LoopRemote};
 pub use memory::{KIB, MIB, Mapping, Mappings, PRIVATE, map, move_to_node, page};
 pub use process::{
     ForkedChild, alone, alone_with_alarm, exit_after, in_child, install_filter, open_descriptors,

@@ -33,6 +33,8 @@ ip link set dummy0 up
 ip address add 192.0.2.1/24 dev dummy0
 PATH=/usr/sbin:/usr/bin rdma link add rxe0 type rxe netdev dummy0
 chmod a+rw /dev/infiniband/*
+# libfabric reads all the kernel's symbols when it starts, which takes seconds under emulation.
+mount --bind /dev/null /proc/kallsyms
 
 # A port can be opened only once, so the job writes to pipes, which `/dev/stdout` can reopen.
 mkfifo /stdout /stderr

@@ -9,10 +9,9 @@ export UCX_UD_VERBS_ETH_DGID_CHECK=n
 export UCX_MEM_DYNAMIC_MMAP_THRESH=n
 # Open MPI 4 starts no daemon.
 export OMPI_MCA_ess_singleton_isolated=1
-# The rest only shortens each start under emulation. libfabric would read all the kernel's symbols.
+# The rest only shortens each start under emulation.
 export UCX_MODULES=ib UCX_IB_RX_QUEUE_LEN=128 UCX_IB_{RX,TX}_BUFS_GROW=128 UCX_IB_SEG_SIZE=1k
 export UCX_ALLOC_PRIO=mmap UCX_IB_ALLOC=mmap UCX_WARN_UNUSED_ENV_VARS=n FI_PROVIDER=verbs
-mount --bind /dev/null /proc/kallsyms
 
 results=$(mktemp)
 

@@ -33,8 +33,9 @@ fn a_key_covers_its_region_and_no_more<R: Registrar>(mut rig: Rig<R>) {
     let bytes = region.fill();
     for device in &mut rig.devices {
         let mut read = |offset| device.read(memory.at(offset).as_ptr(), 10, &region.key);
-        assert_eq!(read(99).is_err(), rig.checks_keys);
-        assert_eq!(read(191).is_err(), rig.checks_keys);
+        if let Some(checks_keys) = rig.checks_keys {
+            assert_eq!([read(99).is_err(), read(191).is_err()], [checks_keys; 2]);
+        }
         assert_eq!(read(190).unwrap(), bytes[90..]);
     }
     region.end();
@@ -130,20 +131,27 @@ fn a_child_cannot_harm_the_parent<R: Registrar>(rig: Rig<R>) {
     region.end();
 }
 
+/// Calls the macro `then` with the names of all the tests.
+macro_rules! with_tests {
+    ($then:ident!($($before:tt)*)) => {
+        $then!($($before)*
+            moves_bytes_at_any_alignment
+            a_key_covers_its_region_and_no_more
+            takes_every_access
+            overlapping_regions_end_apart
+            a_late_end_spares_the_next_region
+            ends_after_the_memory_is_gone
+            states_its_limits_and_costs
+            serves_every_thread_that_its_limits_allow
+            a_child_cannot_harm_the_parent
+        );
+    };
+}
+
 macro_rules! conform {
     ($($(#[$attribute:meta])? $module:ident: $rig:ident,)*) => {$(
         mod $module {
-            conform!(@tests [$(#[$attribute])?] $rig:
-                moves_bytes_at_any_alignment
-                a_key_covers_its_region_and_no_more
-                takes_every_access
-                overlapping_regions_end_apart
-                a_late_end_spares_the_next_region
-                ends_after_the_memory_is_gone
-                states_its_limits_and_costs
-                serves_every_thread_that_its_limits_allow
-                a_child_cannot_harm_the_parent
-            );
+            with_tests!(conform!(@tests [$(#[$attribute])?] $rig:));
         }
     )*};
     (@tests $attributes:tt $rig:ident: $($test:ident)*) => {
@@ -168,8 +176,55 @@ conform! {
     two_rings: two_rings,
     list_of_rings: list_of_rings,
     own_and_ring: own_and_ring,
+    two_of_three: two_of_three,
+    any_own_and_ring: any_own_and_ring,
     #[ignore = "needs the guest"] guest_nic: nic,
     #[ignore = "needs the guest"] guest_list_of_nics: list_of_nics,
     #[ignore = "needs the guest"] guest_nic_and_ring: nic_and_ring,
     #[ignore = "needs the guest"] guest_single_issuer_ring: single_issuer_ring,
+}
+
+/// A library takes long to start, and needs a process of its own. So each rig is one test.
+#[cfg(all(feature = "fabric", feature = "ucx"))]
+mod libraries {
+    use pinhold::registrar::{Fabric, Ucx};
+    use pinhold_testkit::{Loop, alone_with_alarm};
+
+    use crate::libraries::{Device, Library};
+
+    fn conforms<R: Library>(flags: u32) {
+        alone_with_alarm(|| {
+            let Some(device) = Device::<R>::open(flags) else { return };
+            macro_rules! each {
+                ($($test:ident)*) => {$(
+                    println!(stringify!($test));
+                    super::$test(device.local());
+                    super::$test(device.remote(flags));
+                )*};
+            }
+            with_tests!(each!());
+        });
+    }
+
+    #[test]
+    fn on_fabric() {
+        conforms::<Fabric>(0);
+    }
+
+    #[test]
+    fn on_ucx() {
+        conforms::<Ucx>(0);
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn guest_on_fabric() {
+        conforms::<Fabric>(Loop::VERBS);
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn guest_on_ucx() {
+        conforms::<Ucx>(Loop::VERBS);
+    }
 }

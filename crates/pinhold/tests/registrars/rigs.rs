@@ -3,7 +3,7 @@
 use std::io;
 
 use pinhold::Registrar;
-use pinhold::registrar::{Both, Mlock, Several, Uring, Verbs};
+use pinhold::registrar::{Any, Both, Mlock, Several, Subset, Uring, Verbs};
 use pinhold_loopback::{Loopback, PipeLoopback, RingLoopback, VerbsLoopback};
 
 use crate::own::Own;
@@ -13,13 +13,13 @@ use crate::uring::{ring, ring_with};
 pub struct Rig<R: Registrar> {
     pub registrar: R,
     pub devices: Vec<Box<dyn Loopback<Key = R::Key>>>,
-    /// Whether the devices refuse what lies outside a key's region.
-    pub checks_keys: bool,
+    /// Whether the devices refuse what lies outside a key's region, if that is known.
+    pub checks_keys: Option<bool>,
 }
 
 impl<R: Registrar> Rig<R> {
     fn new(registrar: R) -> Self {
-        Self { registrar, devices: Vec::new(), checks_keys: true }
+        Self { registrar, devices: Vec::new(), checks_keys: Some(true) }
     }
 
     /// Adds a device that takes the part of each key that `pick` gives.
@@ -56,7 +56,7 @@ pub fn verbs_loopback() -> (Verbs, VerbsLoopback) {
 
 pub fn mlock() -> Option<Rig<Mlock>> {
     let rig = Rig::new(Mlock::new()).with(PipeLoopback::new().unwrap(), |key| key);
-    Some(Rig { checks_keys: false, ..rig })
+    Some(Rig { checks_keys: Some(false), ..rig })
 }
 
 pub fn users_own() -> Option<Rig<Own>> {
@@ -92,6 +92,22 @@ pub fn own_and_ring() -> Option<Rig<Both<Own, Uring>>> {
     let (own, ring) = (Own::default(), ring_loopback()?);
     let rig = Rig::new(Both::new(own.clone(), Uring::new(&ring, 0..16).unwrap()).unwrap());
     Some(rig.with(own, |key| &key.0).with(ring, |key| &key.1))
+}
+
+pub fn any_own_and_ring() -> Option<Rig<Several<Any>>> {
+    let (own, ring) = (Own::default(), ring_loopback()?);
+    let members = [Any::new(own.clone()), Any::new(Uring::new(&ring, 0..16).unwrap())];
+    let rig = Rig::new(Several::new(members).unwrap());
+    let rig = rig.with(own, |keys| keys[0].downcast_ref().unwrap());
+    Some(rig.with(ring, |keys| keys[1].downcast_ref().unwrap()))
+}
+
+pub fn two_of_three() -> Option<Rig<Subset<Own>>> {
+    let [first, skipped, last] = <[Own; 3]>::default();
+    let all = Several::new([first.clone(), skipped, last.clone()]).unwrap();
+    let rig = Rig::new(Subset::new(all, |_| [2, 0, 2]));
+    let rig = rig.with(first, |keys| keys[0].as_ref().unwrap());
+    Some(rig.with(last, |keys| keys[2].as_ref().unwrap()))
 }
 
 pub fn nic() -> Option<Rig<Verbs>> {

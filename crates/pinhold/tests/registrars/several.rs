@@ -2,11 +2,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::{io, thread};
 
-use pinhold::registrar::{Both, Limits, Several};
-use pinhold::{Access, ErrorKind, Registrar};
+use pinhold::registrar::{Any, Both, Limits, Mlock, Several, Subset};
+use pinhold::{Access, Domain, ErrorKind, Registrar};
 
 use crate::own::Own;
-use crate::support::{Memory, assert_says};
+use crate::support::{Memory, assert_says, page, pages};
 
 #[derive(Clone, Copy, Default)]
 enum Outcome {
@@ -120,4 +120,43 @@ fn the_tightest_limits_apply() {
     let error = Both::new(member(few), member(elsewhere)).err().unwrap();
     assert_says(&error, "different threads");
     assert_eq!(Several::<Member>::new([]).err().unwrap().kind(), ErrorKind::InvalidInput);
+}
+
+#[test]
+fn each_region_has_its_own_subset_and_is_charged_for_that() {
+    let (members, memory) = (<[Own; 3]>::default(), Memory::new(4));
+    let first = memory.at(0).addr().get();
+    let choices = [&[1][..], &[0, 2], &[], &[1, 3]];
+    let choose = move |it: std::ops::Range<usize>| {
+        choices.get(it.start.wrapping_sub(first) / page()).unwrap_or(&choices[0]).to_vec()
+    };
+    let subset = Subset::new(Several::new(members.clone()).unwrap(), choose);
+    let domain = Domain::builder(subset).build().unwrap();
+    // SAFETY: the memory stays mapped, and nothing refers to it.
+    let register = |number| unsafe {
+        domain.register_raw(memory.at(pages(number..number).start), page(), Access::LOCAL_READ)
+    };
+    let regions = [0, 1].map(|number| register(number).unwrap());
+    let used =
+        |at: usize| Vec::from_iter(regions[at].regions()[0].key().iter().map(Option::is_some));
+    assert_eq!([used(0), used(1)], [[false, true, false], [true, false, true]]);
+    assert_says(&register(2).unwrap_err(), "[] were chosen. Choose some of 0..3");
+    assert_says(&register(3).unwrap_err(), "[1, 3] were chosen");
+    assert_eq!(members.each_ref().map(Own::regions), [1; 3]);
+    assert_eq!(domain.stats().pinned_bytes(), 3 * page());
+    drop(regions);
+    assert_eq!(members.each_ref().map(Own::regions), [0; 3]);
+}
+
+#[test]
+fn any_registrar_keeps_its_terms_and_gives_up_its_type_on_request() {
+    let limits = Limits::default().with_max_regions(3).on_this_thread_only();
+    let pair = Both::new(Member { limits, ..<_>::default() }, Mlock::new()).unwrap();
+    let (name, any) = (pair.name().to_owned(), Any::new(pair));
+    assert_eq!((any.name(), any.limits(), any.cost(page(), 1)), (&*name, limits, 2 * page()));
+    assert!(any.downcast_ref::<Mlock>().is_none());
+    let region = Memory::new(1).pin(&any, 0..1);
+    assert!(region.key.downcast_ref::<u64>().is_none());
+    assert_eq!(any.downcast_ref::<Both<Member, Mlock>>().unwrap().first().table.regions(), 1);
+    region.end();
 }

@@ -17,6 +17,7 @@ const LEFT_OUT: &[LeftOut] = &[
         &["layouts_match_the_header", "the_constructor_of_a_library"],
         "the guest has no C compiler",
     ),
+    LeftOut::Cannot(&["on_fabric", "on_ucx"], "the guest has neither libfabric nor UCX"),
     LeftOut::Cannot(&["released::"], "the released command is built for the host"),
     LeftOut::Cannot(&["streams::creating_shows_progress"], "the guest has no pseudo-terminals"),
     LeftOut::Cannot(&["after_ibv_fork_init"], "this libibverbs ignores a needless ibv_fork_init"),

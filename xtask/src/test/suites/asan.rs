@@ -74,6 +74,8 @@ pub fn tests(run: &mut Run) -> Result<()> {
         let with = |options: &str, selection: &[&str]| {
             let mut command = Command::new(&test.path);
             command.args(selection).current_dir(&test.package).env("ASAN_OPTIONS", options);
+            // UCX would patch the sanitizer's `mmap`, which then crashes.
+            command.env("UCX_MEM_EVENTS", "no");
             command
         };
         run.tests(&format!("the tests of {}", test.name), &mut with(OPTIONS, &selection));

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::guest::with_time_limit;
 use super::installed::{Installed, has_tools, pkg_config};
@@ -139,6 +139,22 @@ pub fn all(run: &mut Run) -> Result<()> {
         }
     }
     run.tests("in the guest", boot.arg(script + "report"));
+    conda.map_or(Ok(()), |prefix| newer_libraries(run, &prefix))
+}
+
+/// The tests of the registrars for libfabric and UCX, which other suites run on Debian's versions.
+fn newer_libraries(run: &mut Run, prefix: &Path) -> Result<()> {
+    let build = run.build()?;
+    let tests = build.tests().find(|test| test.name == "registrars").context("no such tests")?;
+    let libraries = prefix.join("lib");
+    for library in ["libfabric.so.1", "libucp.so.0"] {
+        ensure!(libraries.join(library).exists(), "conda-forge's packages lack {library}");
+    }
+    let (libraries, program) = (quote_path(&libraries)?, quote_path(&tests.path)?);
+    let mut boot = with_time_limit("x86_64");
+    boot.arg("--share").arg(prefix).arg("--share").args(tests.path.parent());
+    boot.arg(format!("LD_LIBRARY_PATH={libraries} {program} --include-ignored on_fabric on_ucx"));
+    run.tests("the registrars on conda-forge's libfabric and UCX", &mut boot);
     Ok(())
 }
 

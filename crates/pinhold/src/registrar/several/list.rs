@@ -10,7 +10,7 @@ use crate::{Error, Result};
 /// Registers every region with each registrar of a list, such as a machine's NICs, or with none.
 ///
 /// The key holds their keys, in the list's order. The tightest of each limit applies, and their
-/// costs add up.
+/// costs add up. A [`Subset`](super::Subset) uses only some of them for each region.
 ///
 /// ```no_run
 /// use pinhold::registrar::{Several, Verbs};
@@ -48,21 +48,48 @@ impl<R: Registrar> Several<R> {
         &self.members
     }
 
-    /// Gives every key back, last first, even after one has failed.
+    /// Registers with the members at these indexes, or with none. The keys come in the same order.
     ///
     /// # Safety
     ///
-    /// `keys` came from the first members, in order, for this range.
-    unsafe fn give_back(
+    /// As for [`Registrar::register`].
+    pub(super) unsafe fn register_with(
         &self,
+        chosen: Vec<usize>,
         start: NonNull<u8>,
         len: usize,
-        keys: Vec<R::Key>,
+        access: Access,
+    ) -> io::Result<Vec<(usize, R::Key)>> {
+        let mut keys = Vec::with_capacity(chosen.len());
+        for index in chosen {
+            // SAFETY: the caller's guarantee covers each member.
+            match attempt(|| unsafe { self.members[index].register(start, len, access) }) {
+                Ok(key) => keys.push((index, key)),
+                Err(setback) => {
+                    // SAFETY: these are the keys that the other members have just made.
+                    return Err(setback.after(unsafe { self.give_back(keys, start, len) }));
+                }
+            }
+        }
+        Ok(keys)
+    }
+
+    /// Gives every key back, even after one has failed.
+    ///
+    /// # Safety
+    ///
+    /// Each key came from the member at its index, for this range.
+    pub(super) unsafe fn give_back(
+        &self,
+        keys: Vec<(usize, R::Key)>,
+        start: NonNull<u8>,
+        len: usize,
     ) -> Result<(), Setback> {
         let mut outcome = Ok(());
-        for (member, key) in self.members.iter().zip(keys).rev() {
+        for (index, key) in keys.into_iter().rev() {
             // SAFETY: the caller guarantees that this member made this key for this range.
-            outcome = outcome.and(attempt(|| unsafe { member.deregister(start, len, key) }));
+            let deregister = || unsafe { self.members[index].deregister(start, len, key) };
+            outcome = outcome.and(attempt(deregister));
         }
         outcome
     }
@@ -77,23 +104,16 @@ impl<R: Registrar> Registrar for Several<R> {
         len: usize,
         access: Access,
     ) -> io::Result<Self::Key> {
-        let mut keys = Vec::with_capacity(self.members.len());
-        for member in &self.members {
-            // SAFETY: the caller's guarantee covers each member.
-            match attempt(|| unsafe { member.register(start, len, access) }) {
-                Ok(key) => keys.push(key),
-                Err(setback) => {
-                    // SAFETY: these are the keys that the earlier members have just made.
-                    return Err(setback.after(unsafe { self.give_back(start, len, keys) }));
-                }
-            }
-        }
-        Ok(keys.into())
+        let all = Vec::from_iter(0..self.members.len());
+        // SAFETY: the caller keeps the same contract.
+        let keys = unsafe { self.register_with(all, start, len, access) }?;
+        Ok(keys.into_iter().map(|(_, key)| key).collect())
     }
 
     unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: Self::Key) -> io::Result<()> {
+        let keys = key.into_iter().enumerate().collect();
         // SAFETY: the caller guarantees that `register` made these keys for this range.
-        unsafe { self.give_back(start, len, key.into()) }.map_err(Setback::pass_on)
+        unsafe { self.give_back(keys, start, len) }.map_err(Setback::pass_on)
     }
 
     fn name(&self) -> &str {

@@ -3,6 +3,8 @@
 mod both;
 mod list;
 mod setback;
+mod subset;
 
 pub use both::Both;
 pub use list::Several;
+pub use subset::Subset;

@@ -3,10 +3,11 @@
 mod children;
 mod devices;
 mod fork_gate;
+#[cfg(test)]
+mod guest_tests;
 mod library;
 #[cfg(all(test, loom))]
 mod loom_tests;
-mod refusal;
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
@@ -16,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{env, fmt, io, mem};
 
 use super::failure::refuse_if_forked;
-use super::{access::Access, interface::Registrar, limits::Limits};
+use super::{access::Access, interface::Registrar, limits::Limits, refusal};
 use crate::runtime::callback::say;
 use crate::runtime::fork::Generation;
 use crate::sys::version;
