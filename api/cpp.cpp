@@ -23,6 +23,8 @@ void value(Owner &owner) {
 
 template void value<Buffer, pinhold_buffer>(Buffer &);
 template void value<Hold, pinhold_hold>(Hold &);
+template void value<Slice, pinhold_slice>(Slice &);
+template void value<Segment, pinhold_segment>(Segment &);
 template void value<TrackedRange, pinhold_range>(TrackedRange &);
 template void value<Block, pinhold_block>(Block &);
 template void value<View, pinhold_view>(View &);
@@ -88,6 +90,46 @@ void caches(const Domain &domain, const Cache &cache, void *start, const void *b
     GIVES(Hold, cache.get(bytes, len, PINHOLD_LOCAL_WRITE));
     GIVES(pinhold_cache_stats, cache.stats());
     GIVES(TrackedRange, track(start, len));
+}
+
+void transports(const Domain &domain, fid_domain *fabric, const fi_info *info, ucp_context *ucx,
+                const pinhold_key *key, const void *bytes, std::size_t len) {
+    const auto options = sized<pinhold_domain_options>();
+    auto choose = [](void *, const void *, std::size_t) -> std::uint64_t { return 1; };
+    GIVES(Domain, Domain::verbs_open());
+    GIVES(Domain, Domain::verbs_open("mlx5_0", options));
+    GIVES(Domain, Domain::fabric(fabric, info));
+    GIVES(Domain, Domain::fabric(fabric, info, PINHOLD_ACCEPT_OWN_CACHE, options));
+    GIVES(Domain, Domain::ucx(ucx));
+    GIVES(Domain, Domain::ucx(ucx, PINHOLD_ACCEPT_OWN_CACHE, options));
+    GIVES(Domain, Domain::several({domain.raw()}));
+    GIVES(Domain, Domain::several({domain.raw()}, options, choose, nullptr));
+    GIVES(ibv_pd *, domain.verbs_pd());
+    GIVES(std::size_t, domain.cost(bytes, len));
+    GIVES(std::vector<Segment>, domain.segments(bytes, len));
+    GIVES(std::vector<Segment>, domain.segments(bytes, len, PINHOLD_LOCAL_WRITE, len));
+    GIVES(const pinhold_fabric_key &, fabric_key(key));
+    GIVES(const pinhold_ucx_key &, ucx_key(key));
+    GIVES(const pinhold_key *, member_key(key, len));
+}
+
+void messages(const Pool &pool, const Cache &cache, Buffer &buffer, Slice &slice, Hold &hold,
+              const iovec *ranges, const void *bytes, std::size_t len) {
+    GIVES(Buffer, pool.get_aligned(len, len));
+    GIVES(Buffer, pool.with_capacity(len));
+    GIVES(bool, pool.has_free(len));
+    GIVES(void, append(buffer, bytes, len));
+    GIVES(Slice, freeze(std::move(buffer)));
+    GIVES(Slice, cut(std::as_const(slice), len, len));
+    GIVES(std::uint64_t, in_flight(buffer));
+    GIVES(std::uint64_t, in_flight(slice));
+    GIVES(std::uint64_t, in_flight(hold));
+    GIVES(void, complete(std::uint64_t(1)));
+    GIVES(Hold, cache.try_get(bytes, len));
+    GIVES(Hold, cache.try_get(bytes, len, PINHOLD_LOCAL_WRITE));
+    GIVES(std::vector<Hold>, cache.get_many(ranges, len));
+    GIVES(std::vector<Hold>, cache.get_many(ranges, len, PINHOLD_LOCAL_WRITE));
+    GIVES(const char *, cache.advice());
 }
 
 void arenas(const Arena &arena, const char *name, int fd, const pinhold_handle &handle,

@@ -21,45 +21,6 @@ static void check_ucx(ucs_status_t status) {
     require(status == UCS_OK, "UCX", ucs_status_string(status));
 }
 
-/* ---- The registrar: a key's handle is UCX's ucp_mem_h. ---- */
-
-static int map_region(void *context, uint32_t access, pinhold_key *key) {
-    ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      UCP_MEM_MAP_PARAM_FIELD_PROT,
-        .address = key->start,
-        .length = key->len,
-        .prot = UCP_MEM_MAP_PROT_LOCAL_READ |
-                (access & PINHOLD_LOCAL_WRITE ? UCP_MEM_MAP_PROT_LOCAL_WRITE : 0) |
-                (access & PINHOLD_REMOTE_READ ? UCP_MEM_MAP_PROT_REMOTE_READ : 0) |
-                (access & PINHOLD_REMOTE_WRITE ? UCP_MEM_MAP_PROT_REMOTE_WRITE : 0)};
-    ucp_mem_h mapped;
-    ucs_status_t status = ucp_mem_map(context, &params, &mapped);
-    if (status != UCS_OK) return status == UCS_ERR_NO_MEMORY ? ENOMEM : EIO;
-    key->handle = mapped;
-    return 0;
-}
-
-static int unmap_region(void *context, const pinhold_key *key) {
-    return ucp_mem_unmap(context, key->handle) == UCS_OK ? 0 : EIO;
-}
-
-static pinhold_domain *domain_on_ucx(void) {
-    pinhold_registrar registrar = {
-        .struct_size = sizeof registrar,
-        .context = ucx,
-        .register_region = map_region,
-        .deregister_region = unmap_region,
-        .name = "UCX",
-        /* A context with mt_workers_shared would not need this. */
-        .flags = PINHOLD_REGISTRAR_ONE_THREAD};
-    pinhold_domain *domain;
-    check(pinhold_domain_callbacks(&registrar, NULL, &domain));
-    return domain;
-}
-
-/* ---- The transport ---- */
-
 /* A worker's address, or a remote key and the address that it is for. */
 struct card {
     uint64_t address;
@@ -80,6 +41,7 @@ static ucp_ep_h connect_to_peer(void) {
     check_ucx(ucp_config_read(NULL, NULL, &config));
     check_ucx(ucp_config_modify(config, "TLS", "tcp"));
     check_ucx(ucp_config_modify(config, "NET_DEVICES", "lo"));
+    check_ucx(ucp_config_modify(config, "RCACHE_ENABLE", "n"));
     check_ucx(ucp_init(&params, config, &ucx));
     ucp_config_release(config);
     check_ucx(ucp_worker_create(ucx, &(ucp_worker_params_t){0}, &worker));
@@ -97,12 +59,8 @@ static ucp_ep_h connect_to_peer(void) {
 }
 
 static struct card offer(const void *address, const pinhold_key *key) {
-    void *packed;
-    size_t len;
-    check_ucx(ucp_rkey_pack(ucx, key->handle, &packed, &len));
-    struct card theirs = swap(address, packed, len);
-    ucp_rkey_buffer_release(packed);
-    return theirs;
+    const pinhold_ucx_key *own = key->handle;
+    return swap(address, own->packed_rkey, own->packed_rkey_len);
 }
 
 static void complete(ucs_status_ptr_t request) {
@@ -117,7 +75,8 @@ static void complete(ucs_status_ptr_t request) {
 
 static void fetch(ucp_ep_h peer, const struct card *from, void *into, const pinhold_key *key) {
     ucp_rkey_h rkey;
-    ucp_request_param_t with = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH, .memh = key->handle};
+    const pinhold_ucx_key *own = key->handle;
+    ucp_request_param_t with = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH, .memh = own->memh};
     check_ucx(ucp_ep_rkey_unpack(peer, from->packed, &rkey));
     complete(ucp_get_nbx(peer, into, LEN, from->address, rkey, &with));
     ucp_rkey_destroy(rkey);
@@ -139,7 +98,8 @@ int main(void) {
     channel = ends[side];
     ucp_ep_h peer = connect_to_peer();
 
-    pinhold_domain *domain = domain_on_ucx();
+    pinhold_domain *domain;
+    check(pinhold_domain_ucx(ucx, 0, NULL, &domain));
     pinhold_pool_options readable = {.struct_size = sizeof readable, .access = PINHOLD_REMOTE_READ};
     pinhold_arena_options sized = {.struct_size = sizeof sized, .size = 2 << 20};
     pinhold_pool *pool;

@@ -68,6 +68,24 @@ PINHOLD_API int pinhold_last_errno(void);
 /* The release of the library that is loaded, such as "0.1.0". */
 PINHOLD_API const char *pinhold_version(void);
 
+/* ---- The log ---- */
+
+enum {
+    PINHOLD_LOG_OFF = 0,
+    PINHOLD_LOG_ERROR = 1,
+    PINHOLD_LOG_WARN = 2, /* The default. */
+    PINHOLD_LOG_INFO = 3,
+    PINHOLD_LOG_DEBUG = 4,
+    PINHOLD_LOG_TRACE = 5
+};
+
+/* Sends the lines up to `level` to `log`, or with NULL to the standard error. The variable
+ * PINHOLD_LOG overrides the level. `log` runs on any thread, the library's own included, and
+ * concurrently. It may use the library, but not throw or longjmp. A line that is under way on
+ * another thread may still reach the earlier function after this returns. */
+PINHOLD_API pinhold_status pinhold_set_log(int level,
+    void (*log)(void *context, int level, const char *message), void *context);
+
 /* ---- Domains ---- */
 
 /* What a device may do with a region, joined with |. The local device may always read. A remote
@@ -86,11 +104,29 @@ enum {
 typedef struct pinhold_key {
     void *start;    /* The whole region, which may be larger than what was asked for. */
     size_t len;
-    void *handle;   /* verbs: the ibv_mr*. Callbacks: whatever register_region sets. */
+    /* verbs: the ibv_mr*. libfabric: a pinhold_fabric_key*. UCX: a pinhold_ucx_key*. Several: an
+     * array with a const pinhold_key* for each member. Callbacks: whatever register_region sets. */
+    void *handle;
     uint32_t lkey;  /* verbs */
     uint32_t rkey;  /* verbs. It opens the whole region to a peer. */
     uint32_t index; /* io_uring: the buf_index of a fixed read or write. */
 } pinhold_key;
+
+struct fid_mr;
+struct ucp_mem;
+
+typedef struct pinhold_fabric_key {
+    struct fid_mr *mr;
+    void *desc;            /* For local operations. */
+    uint64_t key;          /* For a peer. It opens the whole region. */
+    uint64_t remote_start; /* What a peer calls the region's first byte: its address, or 0. */
+} pinhold_fabric_key;
+
+typedef struct pinhold_ucx_key {
+    struct ucp_mem *memh;    /* For UCP_OP_ATTR_FIELD_MEMH. */
+    const void *packed_rkey; /* For a peer's ucp_ep_rkey_unpack. NULL without remote access. */
+    size_t packed_rkey_len;
+} pinhold_ucx_key;
 
 /* Keeps a region registered, and its key valid, whatever is evicted. */
 typedef struct pinhold_hold {
@@ -99,6 +135,15 @@ typedef struct pinhold_hold {
 } pinhold_hold;
 
 PINHOLD_API pinhold_status pinhold_hold_release(pinhold_hold *hold);
+/* What the whole region costs against the budget. An adopted region costs nothing. */
+PINHOLD_API pinhold_status pinhold_hold_cost(const pinhold_hold *hold, size_t *cost);
+
+/* Gives a token for one I/O, which is never 0 and fits a wr_id or io_uring's user_data. The hold
+ * stays the caller's, who may release it at any time, as after a timeout. The region stays
+ * registered until its tokens are complete too. This does not keep the caller's memory. */
+PINHOLD_API pinhold_status pinhold_hold_in_flight(pinhold_hold *hold, uint64_t *token);
+/* Says that the device is done. Call it once for each token of a hold, a buffer or a slice. */
+PINHOLD_API pinhold_status pinhold_in_flight_complete(uint64_t token);
 
 typedef struct pinhold_domain pinhold_domain;
 
@@ -135,12 +180,47 @@ typedef struct pinhold_registrar {
     size_t max_region_len; /* By default, no limit. */
     size_t max_regions;    /* By default, no limit. */
     uint64_t flags;        /* PINHOLD_REGISTRAR_* */
+    /* Optional. What a region costs against the budget: by default, the pages that it touches.
+     * The range may not be mapped. */
+    size_t (*region_cost)(void *context, const void *start, size_t len);
 } pinhold_registrar;
 
 struct ibv_pd;
+struct fid_domain;
+struct fi_info;
+struct ucp_context;
 
 /* Registers in `pd`, which must outlive the domain and all that is made from it. */
 PINHOLD_API pinhold_status pinhold_domain_verbs(struct ibv_pd *pd,
+    const pinhold_domain_options *options, pinhold_domain **domain);
+/* Opens the RDMA device of that name, or with NULL the first, and makes a protection domain. Both
+ * are closed when the domain and all that is made from it have ended: destroy queue pairs first. */
+PINHOLD_API pinhold_status pinhold_domain_verbs_open(const char *device,
+    const pinhold_domain_options *options, pinhold_domain **domain);
+/* The protection domain of a domain of verbs, to make queue pairs on. It has the ibv_context. */
+PINHOLD_API pinhold_status pinhold_domain_verbs_pd(const pinhold_domain *domain,
+    struct ibv_pd **pd);
+/* The NUMA node of its device, which is the best place for a pool, or -1 if it has none. */
+PINHOLD_API pinhold_status pinhold_domain_verbs_node(const pinhold_domain *domain, int *node);
+/* Calls `visit` for each RDMA device, until it returns other than 0. It may open the device. */
+PINHOLD_API pinhold_status pinhold_verbs_each_device(
+    int (*visit)(void *context, const char *name, int node), void *context);
+
+/* libfabric and UCX have registration caches of their own, behind which peers keep their access
+ * after a revoke, and more is pinned than the budget says. One that is in use is refused. */
+enum {
+    PINHOLD_ACCEPT_OWN_CACHE = 1 /* Only log a warning about it. */
+};
+
+/* Registers in a libfabric domain, which must outlive this domain and all that is made from it, and
+ * have no event queue that is bound with FI_REG_MR. `info` is what it was opened with. Unless it is
+ * FI_THREAD_SAFE, only this thread may register or use it. Set FI_MR_CACHE_MAX_COUNT=0. */
+PINHOLD_API pinhold_status pinhold_domain_fabric(struct fid_domain *fabric_domain,
+    const struct fi_info *info, uint32_t flags, const pinhold_domain_options *options,
+    pinhold_domain **domain);
+/* Maps memory in a UCX context, which must outlive the domain and all that is made from it. Unless
+ * it has mt_workers_shared, only this thread may register or use it. Set UCX_RCACHE_ENABLE=n. */
+PINHOLD_API pinhold_status pinhold_domain_ucx(struct ucp_context *context, uint32_t flags,
     const pinhold_domain_options *options, pinhold_domain **domain);
 /* Uses `slots` entries from `first_slot` on in the ring's table of fixed buffers, which it makes
  * if there is none. The descriptor stays the caller's; with liburing it is ring.ring_fd.
@@ -156,6 +236,15 @@ PINHOLD_API pinhold_status pinhold_domain_mlock(const pinhold_domain_options *op
     pinhold_domain **domain);
 PINHOLD_API pinhold_status pinhold_domain_callbacks(const pinhold_registrar *registrar,
     const pinhold_domain_options *options, pinhold_domain **domain);
+/* Registers each region with the registrars of all these domains, or with none, and adds up the
+ * costs. It keeps their registrars alive, but uses neither their budgets nor their regions.
+ *
+ * `choose` may be NULL. Otherwise it returns a mask of the members for one region, and the other
+ * members' keys are NULL. It runs as a registrar's callbacks do. It is also asked for a region's
+ * cost, when the range may not be mapped, and must answer alike when the region is registered. */
+PINHOLD_API pinhold_status pinhold_domain_several(pinhold_domain *const *members, size_t count,
+    uint64_t (*choose)(void *context, const void *start, size_t len), void *context,
+    const pinhold_domain_options *options, pinhold_domain **domain);
 /* Like every destroy function, this one accepts NULL. */
 PINHOLD_API void pinhold_domain_destroy(pinhold_domain *domain);
 
@@ -163,6 +252,24 @@ PINHOLD_API void pinhold_domain_destroy(pinhold_domain *domain);
  * `access`. If there is none, it registers nothing and answers PINHOLD_NOT_FOUND. */
 PINHOLD_API pinhold_status pinhold_domain_lookup(const pinhold_domain *domain, const void *start,
     size_t len, uint32_t access, pinhold_hold *hold);
+/* What a region of these bytes would cost against the budget. They need not be mapped. */
+PINHOLD_API pinhold_status pinhold_domain_cost(const pinhold_domain *domain, const void *start,
+    size_t len, size_t *cost);
+
+/* Bytes that lie in one region, for one ibv_sge or iovec. Like a hold, it keeps only the region. */
+typedef struct pinhold_segment {
+    void *data; /* For an arena's view, the same bytes in the writable mapping. */
+    size_t len;
+    const pinhold_key *key;
+    uintptr_t opaque[5];
+} pinhold_segment;
+
+/* Gives as much of the start of a range as one region has, or PINHOLD_NOT_FOUND. It registers
+ * nothing. For the next segment, move `start` on by this one's length. */
+PINHOLD_API pinhold_status pinhold_domain_first_segment(const pinhold_domain *domain,
+    const void *start, size_t len, uint32_t access, pinhold_segment *segment);
+PINHOLD_API pinhold_status pinhold_segment_release(pinhold_segment *segment);
+
 /* Runs the deregistrations that are waiting. Where only one thread may call the registrar, as with
  * a SINGLE_ISSUER ring, call this on that thread from time to time. */
 PINHOLD_API pinhold_status pinhold_domain_maintain(pinhold_domain *domain);
@@ -250,7 +357,40 @@ PINHOLD_API pinhold_status pinhold_pool_try_get(pinhold_pool *pool, size_t len,
 /* Gets a buffer, and waits for room in turn with other waiters. */
 PINHOLD_API pinhold_status pinhold_pool_get_timeout(pinhold_pool *pool, size_t len,
     uint64_t timeout_ms, pinhold_buffer *buffer);
+/* Gets a buffer whose address is a multiple of `align`, a power of two up to a page. */
+PINHOLD_API pinhold_status pinhold_pool_get_aligned(pinhold_pool *pool, size_t len, size_t align,
+    pinhold_buffer *buffer);
+/* Gets a buffer of length 0 with room for `capacity` bytes. Its length grows only by appending, so
+ * sending that many bytes cannot show those of its last user. */
+PINHOLD_API pinhold_status pinhold_pool_with_capacity(pinhold_pool *pool, size_t capacity,
+    pinhold_buffer *buffer);
+/* Whether a registered buffer is free right now. It is a hint: another thread may take it. */
+PINHOLD_API pinhold_status pinhold_pool_has_free(const pinhold_pool *pool, size_t len,
+    int *has_free);
 PINHOLD_API pinhold_status pinhold_buffer_put(pinhold_buffer *buffer);
+/* Adds bytes at the buffer's end, or changes nothing if they exceed its capacity. */
+PINHOLD_API pinhold_status pinhold_buffer_append(pinhold_buffer *buffer, const void *bytes,
+    size_t len);
+PINHOLD_API pinhold_status pinhold_buffer_capacity(const pinhold_buffer *buffer, size_t *capacity);
+/* As pinhold_hold_in_flight. The buffer is not used again until it is put and its tokens are
+ * complete. Meanwhile, appending and freezing answer PINHOLD_BUSY. */
+PINHOLD_API pinhold_status pinhold_buffer_in_flight(pinhold_buffer *buffer, uint64_t *token);
+
+/* A read-only part of a buffer, which goes back to its pool with the last of its slices. */
+typedef struct pinhold_slice {
+    const void *data;
+    size_t len;
+    const pinhold_key *key;
+    uintptr_t opaque[5];
+} pinhold_slice;
+
+/* Turns the buffer into a slice of all its bytes, or on failure leaves it unchanged. */
+PINHOLD_API pinhold_status pinhold_buffer_freeze(pinhold_buffer *buffer, pinhold_slice *slice);
+/* Gives a part of a slice, or all of it, with no copy. `part` must be another struct. */
+PINHOLD_API pinhold_status pinhold_slice_cut(const pinhold_slice *slice, size_t offset, size_t len,
+    pinhold_slice *part);
+PINHOLD_API pinhold_status pinhold_slice_in_flight(pinhold_slice *slice, uint64_t *token);
+PINHOLD_API pinhold_status pinhold_slice_release(pinhold_slice *slice);
 
 /* Get and put a buffer by its address alone, for which pinhold_domain_lookup gives the key. Freeing
  * refuses an address that starts none of the pool's buffers, but only a checked pool catches a
@@ -289,10 +429,17 @@ PINHOLD_API pinhold_status pinhold_pool_get_stats(const pinhold_pool *pool, size
 
 typedef struct pinhold_cache pinhold_cache;
 
+/* A block is one allocation that the hooks track, or one tracked range. */
+enum {
+    PINHOLD_CACHE_WHOLE_BLOCKS = 1, /* A local request registers all its block, if that fits. */
+    PINHOLD_CACHE_WHOLE_BLOCKS_REMOTE = 2 /* So does a remote one, whose key opens all the block. */
+};
+
 typedef struct pinhold_cache_options {
     size_t struct_size;
     size_t max_regions; /* By default, what the budget, the registrar and vm.max_map_count allow. */
     size_t max_bytes;
+    uint64_t flags;     /* PINHOLD_CACHE_* */
 } pinhold_cache_options;
 
 PINHOLD_API pinhold_status pinhold_cache_create(pinhold_domain *domain,
@@ -307,6 +454,34 @@ PINHOLD_API void pinhold_cache_destroy(pinhold_cache *cache);
  * keeps its access after the release, until pinhold_cache_revoke succeeds. */
 PINHOLD_API pinhold_status pinhold_cache_get(pinhold_cache *cache, const void *start, size_t len,
     uint32_t access, pinhold_hold *hold);
+/* Serves only a hit. It never registers and never waits, but answers PINHOLD_WOULD_BLOCK. */
+PINHOLD_API pinhold_status pinhold_cache_try_get(pinhold_cache *cache, const void *start,
+    size_t len, uint32_t access, pinhold_hold *hold);
+
+struct iovec;
+
+/* Gets a hold for each range of a scatter list. Untracked memory costs one system call for all of
+ * them, and not one for each. On failure all the holds are empty. */
+PINHOLD_API pinhold_status pinhold_cache_get_many(pinhold_cache *cache, const struct iovec *ranges,
+    size_t count, uint32_t access, pinhold_hold *holds);
+
+/* Why a cache registered a request for one use. Later releases may add causes. */
+enum {
+    PINHOLD_CACHED = 0,                  /* It did not. */
+    PINHOLD_UNCACHED_NOT_PRIVATE = 1,    /* The memory is shared, from a file, or PROT_NONE. */
+    PINHOLD_UNCACHED_NO_USERFAULTFD = 2, /* It is not tracked, and nothing can watch it. */
+    PINHOLD_UNCACHED_WATCH_REFUSED = 3,  /* The kernel would not watch its mapping. */
+    PINHOLD_UNCACHED_UNSETTLED = 4,      /* Other threads kept unmapping watched memory. */
+    PINHOLD_UNCACHED_FULL = 5            /* The limits left no room. */
+};
+
+/* Gives one of those causes. Unless `advice` is NULL, it gets a static text that says how to avoid
+ * the cause, or NULL with PINHOLD_CACHED. */
+PINHOLD_API pinhold_status pinhold_hold_uncached(const pinhold_hold *hold, int *why,
+    const char **advice);
+/* A static text on how to avoid the slow path that requests have taken most often, or NULL. */
+PINHOLD_API pinhold_status pinhold_cache_advice(const pinhold_cache *cache, const char **advice);
+
 /* After this succeeds, no region of the domain lets a peer reach these bytes. A registrar that has
  * a cache of its own may keep them registered all the same. */
 PINHOLD_API pinhold_status pinhold_cache_revoke(pinhold_cache *cache, const void *start,
@@ -330,6 +505,11 @@ typedef struct pinhold_cache_stats {
     uint64_t invalidations;
     uint64_t regions;
     uint64_t pinned_bytes;
+    uint64_t uncached_not_private; /* These five add up to `uncached`. */
+    uint64_t uncached_no_userfaultfd;
+    uint64_t uncached_watch_refused;
+    uint64_t uncached_unsettled;
+    uint64_t uncached_full;
 } pinhold_cache_stats;
 
 PINHOLD_API pinhold_status pinhold_cache_get_stats(const pinhold_cache *cache,

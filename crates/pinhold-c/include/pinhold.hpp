@@ -5,6 +5,7 @@
 #ifndef PINHOLD_HPP
 #define PINHOLD_HPP
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -19,6 +20,8 @@
 #include <type_traits>
 #include <utility>
 #include <vector>
+
+#include <sys/uio.h>
 
 #include "pinhold.h"
 
@@ -88,6 +91,14 @@ Stats stats(Function function, Arguments... arguments) {
     return result;
 }
 
+// Calls a function of pinhold.h whose last argument gets a number or a pointer.
+template <class Result, class Function, class... Arguments>
+Result answer(Function function, Arguments... arguments) {
+    Result result;
+    check(function(arguments..., &result));
+    return result;
+}
+
 // Owns an object of the library's.
 template <class Opaque, auto destroy>
 class Object {
@@ -113,6 +124,8 @@ private:
 
 using Buffer = detail::Value<pinhold_buffer, pinhold_buffer_put>;
 using Hold = detail::Value<pinhold_hold, pinhold_hold_release>;
+using Slice = detail::Value<pinhold_slice, pinhold_slice_release>;
+using Segment = detail::Value<pinhold_segment, pinhold_segment_release>;
 using TrackedRange = detail::Value<pinhold_range, pinhold_untrack>;
 using Block = detail::Value<pinhold_block, pinhold_block_free>;
 using View = detail::Value<pinhold_view, pinhold_view_release>;
@@ -122,6 +135,40 @@ using DeviceBytes = detail::Value<pinhold_device_bytes, pinhold_device_bytes_rel
     return detail::filled<TrackedRange>(pinhold_track, start, len);
 }
 
+// Gives a token for complete(). Until then nothing is used again, even if its owner is destroyed.
+[[nodiscard]] inline std::uint64_t in_flight(Buffer &buffer) {
+    return detail::answer<std::uint64_t>(pinhold_buffer_in_flight, buffer.raw());
+}
+[[nodiscard]] inline std::uint64_t in_flight(Slice &slice) {
+    return detail::answer<std::uint64_t>(pinhold_slice_in_flight, slice.raw());
+}
+[[nodiscard]] inline std::uint64_t in_flight(Hold &hold) {
+    return detail::answer<std::uint64_t>(pinhold_hold_in_flight, hold.raw());
+}
+inline void complete(std::uint64_t token) { check(pinhold_in_flight_complete(token)); }
+
+inline void append(Buffer &buffer, const void *bytes, std::size_t len) {
+    check(pinhold_buffer_append(buffer.raw(), bytes, len));
+}
+// On failure the buffer stays as it is.
+[[nodiscard]] inline Slice freeze(Buffer &&buffer) {
+    return detail::filled<Slice>(pinhold_buffer_freeze, buffer.raw());
+}
+[[nodiscard]] inline Slice cut(const Slice &slice, std::size_t offset, std::size_t len) {
+    return detail::filled<Slice>(pinhold_slice_cut, slice.raw(), offset, len);
+}
+
+// What a key's handle points to. The key must come from a domain of that kind.
+inline const pinhold_fabric_key &fabric_key(const pinhold_key *key) noexcept {
+    return *static_cast<const pinhold_fabric_key *>(key->handle);
+}
+inline const pinhold_ucx_key &ucx_key(const pinhold_key *key) noexcept {
+    return *static_cast<const pinhold_ucx_key *>(key->handle);
+}
+inline const pinhold_key *member_key(const pinhold_key *key, std::size_t member) noexcept {
+    return static_cast<const pinhold_key *const *>(key->handle)[member];
+}
+
 class Domain : public detail::Object<pinhold_domain, pinhold_domain_destroy> {
     using Options = pinhold_domain_options;
     using Object::Object;
@@ -129,6 +176,26 @@ class Domain : public detail::Object<pinhold_domain, pinhold_domain_destroy> {
 public:
     static Domain verbs(ibv_pd *pd, const Options &options = sized<Options>()) {
         return Domain(std::in_place, pinhold_domain_verbs, pd, &options);
+    }
+    static Domain verbs_open(const char *device = nullptr,
+                             const Options &options = sized<Options>()) {
+        return Domain(std::in_place, pinhold_domain_verbs_open, device, &options);
+    }
+    static Domain fabric(fid_domain *domain, const fi_info *info, std::uint32_t flags = 0,
+                         const Options &options = sized<Options>()) {
+        return Domain(std::in_place, pinhold_domain_fabric, domain, info, flags, &options);
+    }
+    static Domain ucx(ucp_context *context, std::uint32_t flags = 0,
+                      const Options &options = sized<Options>()) {
+        return Domain(std::in_place, pinhold_domain_ucx, context, flags, &options);
+    }
+    // `members` are the raw() of other domains.
+    static Domain several(const std::vector<pinhold_domain *> &members,
+                          const Options &options = sized<Options>(),
+                          std::uint64_t (*choose)(void *, const void *, std::size_t) = nullptr,
+                          void *context = nullptr) {
+        return Domain(std::in_place, pinhold_domain_several, members.data(), members.size(), choose,
+                      context, &options);
     }
     static Domain uring(int ring_fd, std::uint32_t first_slot, std::uint32_t slots,
                         const Options &options = sized<Options>()) {
@@ -155,6 +222,21 @@ public:
         if (status != PINHOLD_NOT_FOUND) check(status);
         return hold;
     }
+    // Cuts a range at the borders of its regions, and into pieces of at most `max_len` bytes.
+    [[nodiscard]] std::vector<Segment> segments(const void *start, std::size_t len,
+                                                std::uint32_t access = PINHOLD_LOCAL_READ,
+                                                std::size_t max_len = SIZE_MAX) const {
+        std::vector<Segment> all;
+        for (std::size_t done = 0; done < len; done += all.back()->len)
+            all.push_back(detail::filled<Segment>(pinhold_domain_first_segment, raw(),
+                                                  static_cast<const char *>(start) + done,
+                                                  std::min(len - done, max_len), access));
+        return all;
+    }
+    std::size_t cost(const void *start, std::size_t len) const {
+        return detail::answer<std::size_t>(pinhold_domain_cost, raw(), start, len);
+    }
+    ibv_pd *verbs_pd() const { return detail::answer<ibv_pd *>(pinhold_domain_verbs_pd, raw()); }
     pinhold_domain_stats stats() const {
         return detail::stats<pinhold_domain_stats>(pinhold_domain_get_stats, raw());
     }
@@ -183,6 +265,15 @@ public:
         pinhold_status status = pinhold_pool_try_get(raw(), len, buffer.raw());
         if (status != PINHOLD_WOULD_BLOCK) check(status);
         return buffer;
+    }
+    [[nodiscard]] Buffer get_aligned(std::size_t len, std::size_t align) const {
+        return detail::filled<Buffer>(pinhold_pool_get_aligned, raw(), len, align);
+    }
+    [[nodiscard]] Buffer with_capacity(std::size_t capacity) const {
+        return detail::filled<Buffer>(pinhold_pool_with_capacity, raw(), capacity);
+    }
+    bool has_free(std::size_t len) const {
+        return detail::answer<int>(pinhold_pool_has_free, raw(), len) != 0;
     }
     pinhold_pool_stats stats(std::size_t len = PINHOLD_ALL_CLASSES) const {
         return detail::stats<pinhold_pool_stats>(pinhold_pool_get_stats, raw(), len);
@@ -228,6 +319,24 @@ public:
                            std::uint32_t access = PINHOLD_LOCAL_READ) const {
         return detail::filled<Hold>(pinhold_cache_get, raw(), start, len, access);
     }
+    // The hold is empty unless the request is a hit.
+    [[nodiscard]] Hold try_get(const void *start, std::size_t len,
+                               std::uint32_t access = PINHOLD_LOCAL_READ) const {
+        Hold hold;
+        pinhold_status status = pinhold_cache_try_get(raw(), start, len, access, hold.raw());
+        if (status != PINHOLD_WOULD_BLOCK) check(status);
+        return hold;
+    }
+    [[nodiscard]] std::vector<Hold> get_many(const iovec *ranges, std::size_t count,
+                                             std::uint32_t access = PINHOLD_LOCAL_READ) const {
+        std::vector<pinhold_hold> found(count);
+        std::vector<Hold> holds(count);
+        check(pinhold_cache_get_many(raw(), ranges, count, access, found.data()));
+        for (std::size_t i = 0; i < count; i++) *holds[i].raw() = found[i];
+        return holds;
+    }
+    // It is null unless requests have taken a slow path.
+    const char *advice() const { return detail::answer<const char *>(pinhold_cache_advice, raw()); }
     pinhold_cache_stats stats() const {
         return detail::stats<pinhold_cache_stats>(pinhold_cache_get_stats, raw());
     }

@@ -30,9 +30,21 @@ pub(crate) fn create<T>(
     make: impl FnOnce() -> Outcome<T>,
 ) -> Outcome {
     let out = required(out, name)?.write(None);
-    pinhold::Setting::log_warnings_by_default();
+    crate::logging::start();
     Handoff::Regions.release();
     *out = Some(Box::new(make()?));
+    Ok(())
+}
+
+/// Gives the caller the number or the pointer that `find` finds, or else 0.
+pub(crate) fn answer<T: Copy>(
+    out: Out<'_, T>,
+    name: &'static str,
+    find: impl FnOnce() -> Outcome<T>,
+) -> Outcome {
+    let out = required(out, name)?;
+    *out = MaybeUninit::zeroed();
+    out.write(find()?);
     Ok(())
 }
 

@@ -7,11 +7,12 @@ use pinhold::Arena;
 use crate::arguments::{self, Out, array, create, required};
 use crate::carrier::{Carried, Carrier};
 use crate::domain::Domain;
-use crate::registrar::{Any, PublicKey};
+use crate::key::PublicKey;
+use crate::registrar::Backend;
 use crate::status::{Status, destroy, guard};
 
-type Attachment = pinhold::arena::Attachment<Any>;
-type DeviceBytes = pinhold::arena::DeviceBytes<Any>;
+type Attachment = pinhold::arena::Attachment<Backend>;
+type DeviceBytes = pinhold::arena::DeviceBytes<Backend>;
 
 #[repr(C)]
 pub(crate) struct PublicDeviceBytes {

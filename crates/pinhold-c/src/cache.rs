@@ -1,23 +1,28 @@
 //! Caches and tracked ranges.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
 
 use pinhold::TrackedRange;
 
-use crate::arguments::{Growing, Out, create, or_unlimited, read_options, required, write_stats};
+use crate::arguments::{
+    self, Growing, Out, array, create, flags, or_unlimited, read_options, required, results,
+    write_stats,
+};
 use crate::carrier::{Carried, Carrier};
-use crate::domain::Domain;
-use crate::registrar::Any;
+use crate::domain::{Domain, Hold};
+use crate::registrar::Backend;
 use crate::status::{Outcome, Status, destroy, guard};
 
-pub(crate) type Cache = pinhold::Cache<Any>;
+pub(crate) type Cache = pinhold::Cache<Backend>;
 
 #[repr(C)]
 struct Options {
     struct_size: usize,
     max_regions: usize,
     max_bytes: usize,
+    flags: u64,
 }
 
 // SAFETY: the struct's fields are words that may be 0.
@@ -31,11 +36,14 @@ unsafe extern "C" fn pinhold_cache_create(
 ) -> Status {
     let make = || {
         // SAFETY: the caller keeps the header's rules.
-        let Options { max_regions, max_bytes, .. } = unsafe { read_options(options, "options") }?;
-        Ok(Cache::builder(required(domain, "domain")?)
-            .max_regions(or_unlimited(max_regions))
-            .max_bytes(or_unlimited(max_bytes))
-            .build()?)
+        let options = unsafe { read_options(options, "options") }?;
+        let [whole, whole_remote] = flags(options.flags, "options->flags")?;
+        let builder = Cache::builder(required(domain, "domain")?)
+            .max_regions(or_unlimited(options.max_regions))
+            .max_bytes(or_unlimited(options.max_bytes))
+            .whole_blocks(whole);
+        // SAFETY: the header asks the same of a caller that sets the flag.
+        Ok(unsafe { builder.whole_blocks_remote(whole_remote) }.build()?)
     };
     guard(|| create(cache, "cache", make))
 }
@@ -43,6 +51,46 @@ unsafe extern "C" fn pinhold_cache_create(
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_cache_destroy(cache: Option<Box<Cache>>) {
     destroy(cache);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_cache_try_get(
+    cache: Option<&Cache>,
+    start: *const u8,
+    len: usize,
+    access: u32,
+    hold: Out<'_, Carrier<Hold>>,
+) -> Status {
+    let get = || {
+        let (cache, access) = (required(cache, "cache")?, arguments::access(access)?);
+        // SAFETY: the header asks the same of the caller.
+        Ok(unsafe { cache.try_get_raw(start, len, access) }?)
+    };
+    guard(|| Carrier::give(hold, get))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_cache_get_many(
+    cache: Option<&Cache>,
+    ranges: *const libc::iovec,
+    count: usize,
+    access: u32,
+    holds: *mut MaybeUninit<Carrier<Hold>>,
+) -> Status {
+    // SAFETY: the caller keeps the header's rules. A zeroed hold is empty, and a filled one valid.
+    guard(|| unsafe {
+        let holds = results(holds, count, "holds")?;
+        let (cache, access) = (required(cache, "cache")?, arguments::access(access)?);
+        let ranges = array(ranges, count, "ranges")?.iter();
+        let ranges = ranges.map(|range| (range.iov_base.cast_const().cast(), range.iov_len));
+        let mut found = cache.get_many_raw(ranges, access).zip(&mut *holds);
+        let outcome = found.try_for_each(|(hold, out)| hold.map(|hold| Carrier::fill(out, hold)));
+        drop(found);
+        if outcome.is_err() {
+            holds.iter_mut().for_each(|hold| drop(hold.assume_init_mut().take_if_any()));
+        }
+        Ok(outcome?)
+    })
 }
 
 /// The range of these bytes. A length that wraps gives a range that the cache refuses.
@@ -88,6 +136,11 @@ unsafe extern "C" fn pinhold_cache_get_stats(cache: Option<&Cache>, stats: *mut 
             now.invalidations(),
             now.regions() as u64,
             now.pinned_bytes() as u64,
+            now.uncached_not_private(),
+            now.uncached_no_userfaultfd(),
+            now.uncached_watch_refused(),
+            now.uncached_unsettled(),
+            now.uncached_full(),
         ];
         // SAFETY: the caller keeps the header's rules.
         unsafe { write_stats(stats, &fields) }

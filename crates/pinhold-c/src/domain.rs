@@ -1,22 +1,18 @@
-//! Domains, holds and explicit registrations.
+//! Domains, holds, segments and explicit registrations.
 
-use std::ffi::{c_int, c_void};
-use std::ops::Range;
 use std::ptr::NonNull;
 
-use pinhold::registrar::{Mlock, Uring, Verbs};
-
-use crate::arguments::{
-    self, Growing, Out, create, descriptor, read_options, required, write_stats,
-};
+use crate::arguments::{self, Out, answer, create, required, write_stats};
 use crate::carrier::{Carried, Carrier};
+use crate::key::{KeyedBytes, PublicKey};
 use crate::ordering::Handoff;
-use crate::registrar::{Any, Callbacks, Description, PublicKey};
-use crate::status::{Outcome, Status, destroy, guard};
+use crate::registrar::Backend;
+use crate::status::{Status, destroy, guard};
 
-pub(crate) type Domain = pinhold::Domain<Any>;
-pub(crate) type Hold = pinhold::Hold<Any>;
-type Registration = pinhold::Registration<Any>;
+pub(crate) type Domain = pinhold::Domain<Backend>;
+pub(crate) type Hold = pinhold::Hold<Backend>;
+type Segment = pinhold::IoSegment<Backend>;
+type Registration = pinhold::Registration<Backend>;
 
 impl Carried for Hold {
     const NAME: &str = "hold";
@@ -34,112 +30,27 @@ extern "C" fn pinhold_hold_release(hold: Option<&mut Carrier<Hold>>) -> Status {
     Carrier::end(hold)
 }
 
-#[repr(C)]
-struct Options<'a> {
-    struct_size: usize,
-    budget: usize,
-    share_budget_with: Option<&'a Domain>,
-}
-
-// SAFETY: the struct's fields are words that may be 0.
-unsafe impl Growing for Options<'_> {}
-
-/// # Safety
-///
-/// `options` is as the header says.
-unsafe fn build(
-    options: *const Options<'_>,
-    domain: Out<'_, Option<Box<Domain>>>,
-    registrar: impl FnOnce() -> Outcome<Any>,
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_hold_in_flight(
+    hold: Option<&mut Carrier<Hold>>,
+    token: Out<'_, u64>,
 ) -> Status {
-    let make = || {
-        // SAFETY: the caller guarantees that `options` is as the header says.
-        let options = unsafe { read_options(options, "options") }?;
-        if options.budget != 0 && options.share_budget_with.is_some() {
-            let message = "a domain cannot have a budget of its own and share one. Set only one.";
-            return Err(Status::InvalidInput.because(message));
-        }
-        let builder = Domain::builder(registrar()?);
-        let domain = match (options.budget, options.share_budget_with) {
-            (_, Some(other)) => builder.shared_budget(other.budget()).build()?,
-            (0, None) => builder.build()?,
-            (bytes, None) => builder.budget(bytes).build()?,
-        };
-        if let Any::Callbacks(callbacks) = domain.registrar() {
-            callbacks.mark_in_use();
-        }
-        Ok(domain)
-    };
-    guard(|| create(domain, "domain", make))
+    Carrier::in_flight(hold, token)
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn pinhold_domain_verbs(
-    pd: Option<NonNull<c_void>>,
-    options: *const Options<'_>,
-    domain: Out<'_, Option<Box<Domain>>>,
-) -> Status {
-    // SAFETY: the caller keeps the header's rules, by which `pd` outlives all that uses it.
-    unsafe {
-        build(options, domain, || Ok(Any::Verbs(Verbs::from_pd(required(pd, "pd")?.as_ptr(), ())?)))
-    }
+extern "C" fn pinhold_hold_cost(hold: Option<&Carrier<Hold>>, cost: Out<'_, usize>) -> Status {
+    guard(|| answer(cost, "cost", || Ok(required(hold, "hold")?.peek()?.cost())))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn pinhold_domain_uring(
-    ring_fd: c_int,
-    first_slot: u32,
-    slots: u32,
-    options: *const Options<'_>,
-    domain: Out<'_, Option<Box<Domain>>>,
+extern "C" fn pinhold_domain_cost(
+    domain: Option<&Domain>,
+    start: *const u8,
+    len: usize,
+    cost: Out<'_, usize>,
 ) -> Status {
-    let ring = || Ok(Uring::new(descriptor(&ring_fd)?, slot_range(first_slot, slots))?);
-    // SAFETY: the caller keeps the header's rules.
-    unsafe { build(options, domain, || ring().map(Any::Uring)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn pinhold_domain_uring_weak(
-    ring_fd: c_int,
-    first_slot: u32,
-    slots: u32,
-    options: *const Options<'_>,
-    domain: Out<'_, Option<Box<Domain>>>,
-) -> Status {
-    let ring = || Ok(Uring::weak(descriptor(&ring_fd)?, slot_range(first_slot, slots))?);
-    // SAFETY: the caller keeps the header's rules.
-    unsafe { build(options, domain, || ring().map(Any::Uring)) }
-}
-
-/// A number that does not fit in 16 bits becomes a slot that the registrar refuses.
-fn slot_range(first: u32, count: u32) -> Range<u16> {
-    let slot = |number| u16::try_from(number).unwrap_or(u16::MAX);
-    slot(first)..slot(first.saturating_add(count))
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn pinhold_domain_mlock(
-    options: *const Options<'_>,
-    domain: Out<'_, Option<Box<Domain>>>,
-) -> Status {
-    // SAFETY: the caller keeps the header's rules.
-    unsafe { build(options, domain, || Ok(Any::Mlock(Mlock::new()))) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn pinhold_domain_callbacks(
-    registrar: Option<NonNull<Description>>,
-    options: *const Options<'_>,
-    domain: Out<'_, Option<Box<Domain>>>,
-) -> Status {
-    // SAFETY: the caller keeps the header's rules.
-    unsafe {
-        build(options, domain, || {
-            let description =
-                read_options(required(registrar, "registrar")?.as_ptr(), "registrar")?;
-            Callbacks::new(description).map(Any::Callbacks)
-        })
-    }
+    guard(|| answer(cost, "cost", || Ok(required(domain, "domain")?.cost(start, len)?)))
 }
 
 #[unsafe(no_mangle)]
@@ -162,6 +73,38 @@ extern "C" fn pinhold_domain_lookup(
         })
     };
     guard(|| Carrier::give(hold, find))
+}
+
+impl Carried for Segment {
+    const NAME: &str = "segment";
+    type Public = KeyedBytes;
+    type Room = [usize; 5];
+
+    fn public(&mut self) -> KeyedBytes {
+        KeyedBytes { data: self.as_ptr(), len: self.len(), key: &self.key().public }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_domain_first_segment(
+    domain: Option<&Domain>,
+    start: Option<NonNull<u8>>,
+    len: usize,
+    access: u32,
+    segment: Out<'_, Carrier<Segment>>,
+) -> Status {
+    let find = || {
+        let (domain, start) = (required(domain, "domain")?, required(start, "start")?);
+        let first = domain.segments(start.as_ptr(), len, arguments::access(access)?)?.next();
+        let no_bytes = || Status::InvalidInput.because("0 bytes have no segment. Check `len`.");
+        Ok(first.ok_or_else(no_bytes)??)
+    };
+    guard(|| Carrier::give(segment, find))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_segment_release(segment: Option<&mut Carrier<Segment>>) -> Status {
+    Carrier::end(segment)
 }
 
 #[unsafe(no_mangle)]

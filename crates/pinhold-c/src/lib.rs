@@ -7,9 +7,13 @@ mod last_error;
 mod ordering;
 mod status;
 
+mod logging;
+
 mod arguments;
 mod carrier;
 
+mod callbacks;
+mod key;
 mod registrar;
 
 mod arena;
@@ -18,7 +22,11 @@ mod cache;
 mod domain;
 mod hit;
 mod keys;
+mod open;
 mod pool;
+mod slice;
+mod uncached;
+mod verbs;
 
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_version() -> *const std::ffi::c_char {

@@ -1,37 +1,33 @@
 //! Pools and their buffers.
 
+use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
 use pinhold::{ClassStats, HugePages};
 
 use crate::arguments::{
-    Growing, Out, access, array, create, flags, or_unlimited, read_options, required, write_stats,
+    Growing, Out, access, answer, array, create, flags, or_unlimited, read_options, required,
+    write_stats,
 };
 use crate::carrier::{Carried, Carrier};
 use crate::domain::Domain;
+use crate::key::KeyedBytes;
 use crate::ordering::{Handoff, is_watched};
-use crate::registrar::{Any, PublicKey};
+use crate::registrar::Backend;
 use crate::status::{Outcome, Status, destroy, guard};
 
-type Pool = pinhold::Pool<Any>;
-type Buffer = pinhold::Buffer<Any>;
-
-#[repr(C)]
-pub(crate) struct PublicBuffer {
-    data: *mut u8,
-    len: usize,
-    key: *const PublicKey,
-}
+type Pool = pinhold::Pool<Backend>;
+pub(crate) type Buffer = pinhold::Buffer<Backend>;
 
 impl Carried for Buffer {
     const NAME: &str = "buffer";
-    type Public = PublicBuffer;
+    type Public = KeyedBytes;
     type Room = [usize; 5];
 
     #[inline(always)]
-    fn public(&mut self) -> PublicBuffer {
-        PublicBuffer { len: self.len(), key: &self.key().public, data: self.as_mut_ptr() }
+    fn public(&mut self) -> KeyedBytes {
+        KeyedBytes { len: self.len(), key: &self.key().public, data: self.as_mut_ptr() }
     }
 
     #[inline(always)]
@@ -150,6 +146,72 @@ extern "C" fn pinhold_pool_get_timeout(
 ) -> Status {
     let timeout = Duration::from_millis(timeout_ms);
     guard(|| Carrier::give(buffer, || Ok(required(pool, "pool")?.get_timeout(len, timeout)?)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_pool_get_aligned(
+    pool: Option<&Pool>,
+    len: usize,
+    align: usize,
+    buffer: Out<'_, Carrier<Buffer>>,
+) -> Status {
+    guard(|| Carrier::give(buffer, || Ok(required(pool, "pool")?.get_aligned(len, align)?)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_pool_with_capacity(
+    pool: Option<&Pool>,
+    capacity: usize,
+    buffer: Out<'_, Carrier<Buffer>>,
+) -> Status {
+    let get = || {
+        let mut empty = required(pool, "pool")?.get(capacity)?;
+        empty.clear();
+        Ok(empty)
+    };
+    guard(|| Carrier::give(buffer, get))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_pool_has_free(
+    pool: Option<&Pool>,
+    len: usize,
+    has_free: Out<'_, c_int>,
+) -> Status {
+    guard(|| answer(has_free, "has_free", || Ok(required(pool, "pool")?.has_free(len).into())))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_buffer_append(
+    buffer: Option<&mut Carrier<Buffer>>,
+    bytes: *const u8,
+    len: usize,
+) -> Status {
+    let append = |buffer: &mut Buffer| {
+        // SAFETY: the caller keeps the header's rules.
+        let (bytes, end) = (unsafe { array(bytes, len, "bytes") }?.as_ptr(), buffer.len());
+        buffer.set_len(end + len)?;
+        // SAFETY: the buffer now has room for them, and this copy allows them to lie inside it.
+        unsafe { buffer.as_mut_ptr().add(end).copy_from(bytes, len) };
+        Ok(())
+    };
+    guard(|| required(buffer, "buffer")?.update(append))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_buffer_capacity(
+    buffer: Option<&Carrier<Buffer>>,
+    capacity: Out<'_, usize>,
+) -> Status {
+    guard(|| answer(capacity, "capacity", || Ok(required(buffer, "buffer")?.peek()?.capacity())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_buffer_in_flight(
+    buffer: Option<&mut Carrier<Buffer>>,
+    token: Out<'_, u64>,
+) -> Status {
+    Carrier::in_flight(buffer, token)
 }
 
 #[unsafe(no_mangle)]

@@ -105,6 +105,35 @@ static void a_missing_value_is_made_or_its_exception_thrown() {
     CHECK(arena.get_or_put("block", [&] { return arena.alloc(5); })->len == 5);
 }
 
+static void a_message_is_built_cut_and_kept_in_flight() {
+    Domain locked = Domain::mlock(), domain = Domain::several({locked.raw(), locked.raw()});
+    Pool pool(domain);
+    CHECK(!pool.has_free(100) && std::uintptr_t(pool.get_aligned(1, 512)->data) % 512 == 0);
+    Buffer buffer = pool.with_capacity(100);
+    append(buffer, "headbody", 8);
+    CHECK(member_key(buffer->key, 1)->start == buffer->key->start);
+    CHECK(domain.cost(buffer->data, 1) == 2 * locked.cost(buffer->data, 1));
+    Slice body = cut(freeze(std::move(buffer)), 4, 4);
+    CHECK(!buffer && !memcmp(body->data, "body", 4));
+    auto segments = domain.segments(body->data, body->len, PINHOLD_LOCAL_READ, 3);
+    CHECK(segments.size() == 2 && segments[1]->len == 1 && *(char *)segments[1]->data == 'y');
+    std::uint64_t token = in_flight(body);
+    body.reset();
+    CHECK(pool.stats().used == 1);
+    complete(token);
+    CHECK(pool.stats().used == 0);
+}
+
+static void a_scatter_list_gets_a_hold_for_each_range() {
+    Cache cache(Domain::mlock());
+    std::vector<char> memory(MIB);
+    TrackedRange tracked = track(memory.data(), MIB);
+    iovec ranges[] = {{&memory[0], 10}, {&memory[MIB / 2], 10}};
+    CHECK(!cache.try_get(&memory[MIB / 2], 10));
+    std::vector<Hold> holds = cache.get_many(ranges, 2);
+    CHECK(holds[1]->key == cache.try_get(&memory[MIB / 2], 10)->key && !cache.advice());
+}
+
 int main() {
     static const test_case cases[] = {
         CASE(owners_end_what_they_own_once),
@@ -112,6 +141,8 @@ int main() {
         CASE(containers_live_in_a_pool),
         CASE(blocks_and_values_pass_through_an_arena),
         CASE(a_missing_value_is_made_or_its_exception_thrown),
+        CASE(a_message_is_built_cut_and_kept_in_flight),
+        CASE(a_scatter_list_gets_a_hold_for_each_range),
     };
     return run_cases(cases, COUNT(cases));
 }

@@ -85,6 +85,29 @@ static void *use_buffers(void *number) {
     return NULL;
 }
 
+/* The owner and another thread, which has the token, let go of each buffer in either order. */
+static void *use_tokens(void *number) {
+    static uint64_t mailbox;
+    for (int turn = 0; turn < TURNS; turn++) {
+        pinhold_buffer buffer;
+        pinhold_slice slice;
+        uint64_t token;
+        OK(pinhold_pool_get_timeout(pool, 64, 60000, &buffer));
+        memset(buffer.data, turn, buffer.len);
+        if (turn % 2) OK(pinhold_buffer_freeze(&buffer, &slice));
+        OK(turn % 2 ? pinhold_slice_in_flight(&slice, &token)
+                    : pinhold_buffer_in_flight(&buffer, &token));
+        /* A real queue orders the token's making before its use, as the library needs. */
+        token = __atomic_exchange_n(&mailbox, token, __ATOMIC_ACQ_REL);
+        if (token) OK(pinhold_in_flight_complete(token));
+        CHECK(*(const char *)(turn % 2 ? slice.data : buffer.data) == (char)turn);
+        OK(turn % 2 ? pinhold_slice_release(&slice) : pinhold_buffer_put(&buffer));
+    }
+    uint64_t last = __atomic_exchange_n(&mailbox, 0, __ATOMIC_ACQ_REL);
+    if (last) OK(pinhold_in_flight_complete(last));
+    return number;
+}
+
 static void *use_keys(void *number) {
     static char common[8][8 * KIB];
     unsigned seed = (size_t)number;
@@ -208,6 +231,10 @@ static void buffers_are_clean(void) {
     is_clean(use_buffers);
 }
 
+static void tokens_are_clean(void) {
+    is_clean(use_tokens);
+}
+
 static void keys_are_clean(void) {
     is_clean(use_keys);
 }
@@ -246,6 +273,7 @@ static void a_race_of_the_programs_own_is_found(void) {
 int main(void) {
     static const struct test_case cases[] = {
         CASE(buffers_are_clean),
+        CASE(tokens_are_clean),
         CASE(keys_are_clean),
         CASE(arenas_are_clean),
         CASE(a_race_of_the_programs_own_is_found),

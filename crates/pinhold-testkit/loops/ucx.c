@@ -13,24 +13,26 @@ struct ucx_loop {
     ucp_ep_h endpoint;
 };
 
-struct loop *loop_open(unsigned flags) {
-    if (!(flags & LOOP_CACHED)) {
-        setenv("UCX_RCACHE_ENABLE", "n", 1);
-        setenv("UCX_IB_REG_METHODS", "direct", 1);
-    }
-    setenv("UCX_TLS", flags & LOOP_VERBS ? "rc_verbs,ud_verbs" : "tcp", 1);
-    setenv("UCX_NET_DEVICES", flags & LOOP_VERBS ? "rxe0:1" : "lo", 1);
-    /* Even the smallest transfer goes straight from the caller's buffer. */
-    setenv("UCX_ZCOPY_THRESH", "0", 1);
+static void set_up_verbs(unsigned flags) {
+    /* UCX 1.13 has a second cache in its verbs layer. */
+    if (!(flags & LOOP_CACHED)) setenv("UCX_IB_REG_METHODS", "direct", 1);
     /* With this check, UCX 1.13 never connects over Soft-RoCE's IPv4 address. */
     setenv("UCX_UD_VERBS_ETH_DGID_CHECK", "n", 1);
-    /* The rest only shortens the start under emulation, or silences it. */
+    /* The rest only shortens the start under emulation. */
     setenv("UCX_IB_RX_QUEUE_LEN", "128", 1);
     setenv("UCX_IB_RX_BUFS_GROW", "128", 1);
     setenv("UCX_IB_TX_BUFS_GROW", "128", 1);
     setenv("UCX_IB_SEG_SIZE", "1k", 1);
     setenv("UCX_IB_ALLOC", "mmap", 1);
-    setenv("UCX_WARN_UNUSED_ENV_VARS", "n", 1);
+}
+
+struct loop *loop_open(unsigned flags) {
+    if (!(flags & LOOP_CACHED)) setenv("UCX_RCACHE_ENABLE", "n", 1);
+    if (flags & LOOP_VERBS) set_up_verbs(flags);
+    setenv("UCX_TLS", flags & LOOP_VERBS ? "rc_verbs,ud_verbs" : "tcp", 1);
+    setenv("UCX_NET_DEVICES", flags & LOOP_VERBS ? "rxe0:1" : "lo", 1);
+    /* Even the smallest transfer goes straight from the caller's buffer. */
+    setenv("UCX_ZCOPY_THRESH", "0", 1);
 
     ucp_params_t wanted = {
         .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -89,13 +91,14 @@ int loop_move(struct loop *loop, int writes, void *local, size_t len, void *hand
               struct loop_remote remote) {
     struct ucx_loop *self = (struct ucx_loop *)loop;
     if (!self->endpoint) connect_ends(self);
-    ucp_request_param_t plain = {0}, with = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH, .memh = handle};
+    ucp_request_param_t with = {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH, .memh = handle};
     ucp_ep_h far = self->endpoint;
     ucp_rkey_h key;
     LOOP_MUST(ucp_ep_rkey_unpack(far, remote.key, &key));
-    int failed = complete(self, writes ? ucp_put_nbx(far, local, len, remote.address, key, &with)
-                                       : ucp_get_nbx(far, local, len, remote.address, key, &with)) ||
-                 complete(self, ucp_ep_flush_nbx(far, &plain));
+    ucs_status_ptr_t request = writes ? ucp_put_nbx(far, local, len, remote.address, key, &with)
+                                      : ucp_get_nbx(far, local, len, remote.address, key, &with);
+    int failed = complete(self, request) ||
+                 complete(self, ucp_ep_flush_nbx(far, &(ucp_request_param_t){0}));
     ucp_rkey_destroy(key);
     if (failed) disconnect_ends(self);
     return failed;

@@ -58,7 +58,7 @@ fn preloaded(program: &Path, libraries: &str) -> Command {
 }
 
 /// A step whose output must have `words`.
-fn says(run: &mut Run, name: &str, command: &mut Command, words: &str) {
+pub fn says(run: &mut Run, name: &str, command: &mut Command, words: &str) {
     if run.step(name, command).is_some_and(|output| !output.contains(words)) {
         run.fail(format!("{name}: it did not say {words:?}"));
     }
@@ -96,7 +96,7 @@ fn headers(run: &mut Run, installed: &Installed) -> Result<()> {
 }
 
 fn tests(run: &mut Run, installed: &Installed) -> Result<()> {
-    for file in ["memory.c", "arena.c", "input.c", "owners.cpp"] {
+    for file in ["memory.c", "arena.c", "input.c", "transport.c", "owners.cpp"] {
         for (variant, flags) in [("", &[][..]), (" with AddressSanitizer", &["-fsanitize=address"])]
         {
             let program = installed.compile(&format!("tests/{file}"), "test", "pinhold", flags)?;
@@ -314,12 +314,14 @@ fn transports(run: &mut Run, installed: &Installed) -> Result<()> {
     }
     let packages = "pinhold pinhold-hooks libibverbs";
     let program = installed.compile("examples/rendezvous.c", "rendezvous", packages, &[])?;
+    let opener = installed.compile("tests/transport.c", "opener", "pinhold", &[])?;
     match guest::prepare() {
         Ok(_) => {
-            let script = format!("{} rxe0 1", quote_path(&program)?);
+            let script =
+                format!("{} verbs && {} rxe0 1", quote_path(&opener)?, quote_path(&program)?);
             says(
                 run,
-                "HPX's protocol on verbs",
+                "opening a device, and HPX's protocol on verbs",
                 xtask(["guest"]).arg(script),
                 "every byte verified",
             );

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::guest::with_time_limit;
 use super::installed::{Installed, has_tools, pkg_config};
@@ -118,11 +118,9 @@ pub fn all(run: &mut Run) -> Result<()> {
         return Ok(());
     }
     let mut boot = with_time_limit("x86_64");
-    let mut conda = None;
-    if run.can(conda::check_machine("Open MPI 5 and the newer UCX")) {
-        let prefix = conda::cached(&FROM_CONDA.join("-").replace('=', "-"), &FROM_CONDA)?;
-        boot.arg("--share").arg(&prefix);
-        conda = Some(prefix);
+    let conda = newer_libraries(run)?;
+    if let Some(prefix) = &conda {
+        boot.arg("--share").arg(prefix);
     }
     let mut script = format!(". {}\n", quote_path(&installed.sources.join("tests/hosts/run.sh"))?);
     for (number, host) in HOSTS.iter().enumerate() {
@@ -139,23 +137,21 @@ pub fn all(run: &mut Run) -> Result<()> {
         }
     }
     run.tests("in the guest", boot.arg(script + "report"));
-    conda.map_or(Ok(()), |prefix| newer_libraries(run, &prefix))
+    Ok(())
 }
 
-/// The tests of the registrars for libfabric and UCX, which other suites run on Debian's versions.
-fn newer_libraries(run: &mut Run, prefix: &Path) -> Result<()> {
-    let build = run.build()?;
-    let tests = build.tests().find(|test| test.name == "registrars").context("no such tests")?;
-    let libraries = prefix.join("lib");
-    for library in ["libfabric.so.1", "libucp.so.0"] {
-        ensure!(libraries.join(library).exists(), "conda-forge's packages lack {library}");
-    }
-    let (libraries, program) = (quote_path(&libraries)?, quote_path(&tests.path)?);
-    let mut boot = with_time_limit("x86_64");
-    boot.arg("--share").arg(prefix).arg("--share").args(tests.path.parent());
-    boot.arg(format!("LD_LIBRARY_PATH={libraries} {program} --include-ignored on_fabric on_ucx"));
-    run.tests("the registrars on conda-forge's libfabric and UCX", &mut boot);
-    Ok(())
+/// The prefix of the newer Open MPI, UCX and libfabric, unless this machine cannot fetch them.
+pub fn newer_libraries(run: &mut Run) -> Result<Option<PathBuf>> {
+    let can = run.can(conda::check_machine("Open MPI 5 and the newer UCX"));
+    can.then(|| conda::cached(&FROM_CONDA.join("-").replace('=', "-"), &FROM_CONDA)).transpose()
+}
+
+/// The compiler's flags for `package` under `prefix`.
+pub fn flags_for(prefix: &Path, package: &str) -> Result<String> {
+    let ask = |what: &str| pkg_config(&prefix.join("lib/pkgconfig"), &format!("{what} {package}"));
+    // As system headers, the package's own cause no warnings.
+    let headers = ask("--cflags")?.replace("-I/", "-isystem /");
+    Ok(format!("{headers} -Wl,-rpath,{} {}", ask("--variable=libdir")?.trim_end(), ask("--libs")?))
 }
 
 /// The driver for each [`Link`], and the libraries in between.
@@ -169,13 +165,7 @@ struct Built {
 
 impl Built {
     fn new(installed: &Installed, host: &Host, prefix: &Path, number: usize) -> Result<Self> {
-        let ask = |what: &str| {
-            pkg_config(&prefix.join("lib/pkgconfig"), &format!("{what} {}", host.package))
-        };
-        // As system headers, the host's own cause no warnings.
-        let headers = ask("--cflags")?.replace("-I/", "-isystem /");
-        let (libraries, folder) = (ask("--libs")?, ask("--variable=libdir")?);
-        let flags = format!("{headers} -Wl,-rpath,{folder} {libraries} -l{}", host.patcher);
+        let flags = format!("{} -l{}", flags_for(prefix, host.package)?, host.patcher);
         let flags = Vec::from_iter(flags.split_whitespace());
 
         let compile = |source: &str, name: &str, packages, flags: &[&[&str]]| {

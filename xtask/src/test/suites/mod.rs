@@ -17,6 +17,7 @@ mod packages;
 mod python;
 mod released;
 mod rust;
+mod transports;
 
 use std::process::Command;
 
@@ -39,6 +40,7 @@ pub(super) const SUITES: &[Suite] = &[
     Suite { name: "confined", about: "as an ordinary user, in a container", run: confined::all },
     Suite { name: "c", about: "the installed C library and hooks", run: c::library },
     Suite { name: "hosts", about: "beside libfabric, UCX and Open MPI", run: hosts::all },
+    Suite { name: "transports", about: "on top of libfabric and UCX", run: transports::all },
     Suite { name: "api", about: "the public interfaces, as promised", run: api::snapshots },
     Suite { name: "released", about: "the first release in one arena", run: released::shared },
     Suite { name: "asan", about: "the library under AddressSanitizer", run: asan::tests },
