@@ -106,7 +106,9 @@ static void a_missing_value_is_made_or_its_exception_thrown() {
 }
 
 static void a_message_is_built_cut_and_kept_in_flight() {
-    Domain locked = Domain::mlock(), domain = Domain::several({locked.raw(), locked.raw()});
+    auto fixed = sized<pinhold_domain_options>();
+    fixed.budget = 4 * MIB;
+    Domain locked = Domain::mlock(), domain = Domain::several({locked.raw(), locked.raw()}, fixed);
     Pool pool(domain);
     CHECK(!pool.has_free(100) && std::uintptr_t(pool.get_aligned(1, 512)->data) % 512 == 0);
     Buffer buffer = pool.with_capacity(100);

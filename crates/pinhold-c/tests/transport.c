@@ -46,7 +46,8 @@ static void several_registrars_register_together_and_add_their_costs(void) {
     pinhold_domain *members[3] = {counting_domain(&cards[0], 0)};
     OK(pinhold_domain_callbacks(&dear, NULL, &members[1]));
     OK(pinhold_domain_mlock(NULL, &members[2]));
-    OK(pinhold_domain_several(members, 3, NULL, NULL, NULL, &domain));
+    pinhold_domain_options fixed = {.struct_size = sizeof fixed, .budget = MIB};
+    OK(pinhold_domain_several(members, 3, NULL, NULL, &fixed, &domain));
     for (size_t i = 0; i < 3; i++) pinhold_domain_destroy(members[i]);
 
     char *memory = map(NULL, PAGE, PRIVATE);

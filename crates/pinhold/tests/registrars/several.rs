@@ -131,7 +131,7 @@ fn each_region_has_its_own_subset_and_is_charged_for_that() {
         choices.get(it.start.wrapping_sub(first) / page()).unwrap_or(&choices[0]).to_vec()
     };
     let subset = Subset::new(Several::new(members.clone()).unwrap(), choose);
-    let domain = Domain::builder(subset).build().unwrap();
+    let domain = Domain::builder(subset).budget(1 << 20).build().unwrap();
     // SAFETY: the memory stays mapped, and nothing refers to it.
     let register = |number| unsafe {
         domain.register_raw(memory.at(pages(number..number).start), page(), Access::LOCAL_READ)
