@@ -330,18 +330,26 @@ impl LockedEntries<'_> {
 
     /// Releases the lock, and deregisters the entries that have left. Those that are held end with
     /// their last hold. The domain logs and counts a failure, which is no fault of the caller.
-    pub(super) fn finish(mut self) {
+    pub(super) fn finish(self) {
+        self.finish_after(|| ());
+    }
+
+    /// The same. If any entry has left, it first calls `prepare` outside the lock, and returns true.
+    pub(super) fn finish_after(mut self, prepare: impl FnOnce()) -> bool {
         let (entries, leaving) = (self.entries, mem::take(&mut self.leaving));
-        if !leaving.is_empty() {
+        let any = !leaving.is_empty();
+        if any {
             let batch = self.serial();
             self.list.batches.push(batch);
             drop(self);
+            prepare();
             let _hush = Hush::new();
             let _ = Share::retire(leaving);
             let mut list = lock(&entries.list);
             list.batches.retain(|&other| other != batch);
             entries.changed.wake(Condvar::notify_all);
         }
+        any
     }
 
     /// The same, and also waits for the batches that other threads began earlier, unless the

@@ -12,8 +12,8 @@ use crate::memory::limits;
 use crate::runtime::callback::Hush;
 use crate::runtime::fork::{Generation, PerProcess};
 use crate::runtime::timed::TimedLock;
-use crate::sys::page_size;
 use crate::sys::sync::lock;
+use crate::sys::{page_size, page_span};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 pub(super) const RAISE_MEMLOCK: &str =
@@ -28,7 +28,8 @@ pub struct Budget(Arc<Ledger>);
 /// The atomics are Relaxed: they change under `changing`, and only hints are read outside it.
 struct Ledger {
     limit: usize,
-    follows_memlock: bool,
+    /// For a default budget, the limit that it is a share of.
+    follows: Option<Follows>,
     /// For a default budget, the bytes pinned in all default budgets that follow the same limit.
     defaults_pinned: Option<&'static AtomicUsize>,
     made_in: Generation,
@@ -120,7 +121,7 @@ impl Budget {
         let (limit, default) = set.map_or((limit, default), |set| (set, None));
         Self(Arc::new(Ledger {
             limit,
-            follows_memlock: default == Some(Follows::Memlock),
+            follows: default,
             defaults_pinned: default.map(|follows| &DEFAULTS_PINNED.get()[follows as usize]),
             made_in: Generation::current(),
             changing: Mutex::default(),
@@ -152,6 +153,13 @@ impl Budget {
         let all = self.0.defaults_pinned.map(|all| all.load(Relaxed));
         all.filter(|&all| all > self.pinned())
             .map_or(usize::MAX, |all| self.limit().saturating_sub(all))
+    }
+
+    /// What a region is charged, for which its registrar asks `cost`. The memlock limit counts a
+    /// page again for each card or ring. In memory it exists once, however many have pinned it.
+    pub(super) fn charge_for(&self, start: usize, len: usize, cost: usize) -> usize {
+        let is_share_of_memory = self.0.follows == Some(Follows::Memory);
+        if is_share_of_memory { cost.min(page_span(start, len).len()) } else { cost }
     }
 
     /// The most that may be pinned.
@@ -241,7 +249,8 @@ impl Budget {
             0 => String::new(),
             bytes => format!(" and {} more reserved by pools", ByteSize(bytes)),
         };
-        let memlock = self.0.follows_memlock.then(limits::memlock).flatten().map(ByteSize);
+        let follows_memlock = self.0.follows == Some(Follows::Memlock);
+        let memlock = follows_memlock.then(limits::memlock).flatten().map(ByteSize);
         let subject = memlock.map_or("the budget".into(), |all| {
             format!(
                 "by its memlock limit, this process may lock {all}, of which the default budget"
@@ -262,7 +271,8 @@ impl Budget {
 
 impl Default for Budget {
     /// Three quarters of the memlock limit that applies to this process, but at most half of the
-    /// memory that the machine or its cgroup allows.
+    /// memory that the machine or its cgroup allows. In that case a page counts once for a region,
+    /// however many devices the region is registered with.
     fn default() -> Self {
         Self::for_this_process(true)
     }

@@ -230,7 +230,7 @@ impl Device {
 
     /// Whether a waiting request needs this domain's regions to end.
     pub(crate) fn is_room_awaited(&self) -> bool {
-        self.budget.queue().has_earlier_hungry(self.id, Arrival::LAST, |_| true)
+        self.budget.queue().first_hungry(self.id, Arrival::LAST, |_| true).is_some()
     }
 
     /// As [`Budget::room_to_keep`], for regions that later requests may share. It is unlimited
@@ -249,7 +249,7 @@ impl Device {
     /// What a region would cost against the budget.
     pub(crate) fn cost(&self, start: usize, len: usize) -> Result<usize> {
         self.check_caller()?;
-        self.call(|registrar| Ok(registrar.cost(start, len)))
+        self.call(|registrar| Ok(self.budget.charge_for(start, len, registrar.cost(start, len))))
             .map_err(|error| self.explain(len, PinFailure::Registrar(error)))
     }
 

@@ -122,26 +122,44 @@ impl Queue {
             && self.lock().get(&id).is_some_and(|list| list.is_before(arrival))
     }
 
-    /// Whether a waiter before `arrival`, in a list of one of `owners`, needs regions of `domain`.
-    pub(crate) fn has_earlier_hungry(
+    /// The first waiter before `arrival`, in a list of one of `owners`, that needs regions of
+    /// `domain`.
+    pub(crate) fn first_hungry(
         &self,
         domain: u64,
         arrival: Arrival,
         owners: impl Fn(usize) -> bool,
-    ) -> bool {
-        let counts = |(id, list): (&WaitListId, &WaitList)| {
+    ) -> Option<Arrival> {
+        let first = |(id, list): (&WaitListId, &WaitList)| {
             let needs = [Hunger::Budget, Hunger::Domain(domain)].contains(&list.hunger);
-            needs && owners(id.0) && list.is_before(arrival)
+            list.waiters.keys().next().copied().filter(|_| needs && owners(id.0))
         };
-        self.hungry.load(Relaxed) && self.lock().iter().any(counts)
+        let lists = self.hungry.load(Relaxed).then(|| self.lock())?;
+        lists.iter().filter_map(first).min().filter(|&first| first < arrival)
+    }
+
+    /// Whether any request seems to wait.
+    pub(crate) fn is_occupied(&self) -> bool {
+        self.occupied.load(Relaxed)
     }
 
     /// Wakes the first waiter of each list. The caller holds no lock, or else holds a `Hush`.
     pub(crate) fn wake(&self) {
+        self.wake_if(|_, _| true);
+    }
+
+    /// The same, for something that only the list `id` can use, and that is no room for others.
+    pub(crate) fn wake_without_room(&self, id: WaitListId) {
+        self.wake_if(|other, list| other == id || list.hunger == Hunger::None);
+    }
+
+    fn wake_if(&self, pick: impl Fn(WaitListId, &WaitList) -> bool) {
         barrier::full(); // It pairs with the fence in `wait`.
         if self.occupied.load(Relaxed) {
-            let first = |list: &WaitList| list.waiters.values().next().cloned();
-            let wakers: Vec<_> = self.lock().values().filter_map(first).collect();
+            let first = |(&id, list): (_, &WaitList)| {
+                list.waiters.values().next().filter(|_| pick(id, list)).cloned()
+            };
+            let wakers: Vec<_> = self.lock().iter().filter_map(first).collect();
             for waker in wakers {
                 when_unlocked(USE_WAKER, move || waker.wake_by_ref());
             }

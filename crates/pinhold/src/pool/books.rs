@@ -40,11 +40,17 @@ impl Stock {
     /// from being freed under its own lock when the last buffer comes back.
     pub(super) fn put_locked(self: Arc<Self>, id: BufferId) {
         let mut locked = self.books();
+        let frees_no_room = locked.end_backfill_of(id);
         let ended = locked.put(id);
         locked.books.orphan = locked.books.orphan.take().filter(|_| !locked.books.slabs.is_empty());
         drop(locked);
         self.end_slabs(ended);
-        self.device().budget.queue().wake();
+        let queue = self.device().budget.queue();
+        match frees_no_room {
+            // Otherwise a waiter for room would try again for each request that passes it.
+            Some(class) => queue.wake_without_room(self.wait_list(class)),
+            None => queue.wake(),
+        }
     }
 
     /// Deregisters slabs that were taken out of the books. Returns their cost, and whether all have
@@ -64,7 +70,7 @@ impl Stock {
         }
         let idle = locked.remove_idle(usize::MAX, usize::MAX);
         // No buffer is taken from here on, so only the slabs' counts are kept, and not the depots.
-        self.bins.iter().for_each(|bin| drop(Shelf::BOTH.map(|shelf| bin.depot.take_all(shelf))));
+        self.bins.iter().for_each(|bin| drop(Shelf::ALL.map(|shelf| bin.depot.take_all(shelf))));
         let out: usize = locked.books.slabs.values().map(|slab| slab.buffers - slab.idle).sum();
         locked.books.orphan = (out > 0).then(|| self.clone());
         drop(locked);
@@ -99,12 +105,20 @@ impl LockedBooks<'_> {
 
     /// Closes the gates, and moves every thread's free buffers to the depots.
     pub(super) fn close_gates(&mut self) {
+        self.close_gates_onto(Shelf::Returned);
+    }
+
+    pub(super) fn close_gates_onto(&mut self, shelf: Shelf) {
         if mem::take(&mut self.books.gates_open) {
             Gate::close_all(self.gates());
             let classes = self.stock.classes.len();
             for (stacks, (_, node)) in self.threads().zip(&self.books.threads) {
                 for bin in &self.stock.bins[node * classes..][..classes] {
-                    self.stock.stack_in(stacks, bin).give_all(&bin.depot);
+                    let stack = self.stock.stack_in(stacks, bin);
+                    if shelf == Shelf::Fresh {
+                        self.stock.classes[bin.class].touched.fetch_sub(stack.count(), Relaxed);
+                    }
+                    stack.give_all(&bin.depot, shelf);
                 }
             }
         }
@@ -116,18 +130,40 @@ impl LockedBooks<'_> {
 
     /// Takes a buffer from the depot of `bin`.
     pub(super) fn take(&mut self, bin: &Bin) -> Result<Option<BufferId>> {
+        self.take_from(bin, &Shelf::ALL)
+    }
+
+    pub(super) fn take_from(&mut self, bin: &Bin, shelves: &[Shelf]) -> Result<Option<BufferId>> {
         let (stock, counted) = (self.stock, self.books.counted);
-        let id = Shelf::BOTH.into_iter().find_map(|shelf| stock.take_one(bin, shelf));
+        let id = shelves.iter().find_map(|&shelf| stock.take_one(bin, shelf));
         if let Some(id) = id.filter(|_| stock.settings.checked || counted) {
             let slab = self.slab_of(id).expect(LISTED);
             if stock.settings.checked {
                 slab.check_out(id, stock.settings.zeroed)
-                    .inspect_err(|_| bin.depot.give_one(id))?;
+                    .inspect_err(|_| bin.depot.give_one(Shelf::Returned, id))?;
             }
             debug_assert!(!counted || slab.idle > 0, "a slab has more buffers out than it has");
             slab.idle -= usize::from(counted);
         }
         Ok(id)
+    }
+
+    /// Notes that a buffer is coming back. If it had passed a waiter, and its slab stays in use,
+    /// this returns its class.
+    fn end_backfill_of(&mut self, id: BufferId) -> Option<usize> {
+        self.books.passed?;
+        let slab = self.slab_of(id)?;
+        (slab.backfilled.remove(&id) && slab.idle + 1 < slab.buffers).then_some(slab.class)
+    }
+
+    /// Forgets which requests have passed a waiter, and which buffers were kept from them.
+    pub(super) fn end_backfilling(&mut self) {
+        if self.books.passed.take().is_some() {
+            self.books.slabs.values_mut().for_each(|slab| slab.backfilled.clear());
+            for bin in &self.stock.bins {
+                bin.depot.give(Shelf::Returned, &bin.depot.take_all(Shelf::Draining));
+            }
+        }
     }
 
     /// Takes a buffer back. Returns its slab if the slab ends with this.
@@ -144,7 +180,7 @@ impl LockedBooks<'_> {
         if slab.size == 0 || torn_down && slab.idle == slab.buffers {
             return Some(self.remove(id.slab()));
         } else if !torn_down {
-            stock.bins[slab.bin].depot.give_one(id);
+            stock.bins[slab.bin].depot.give_one(Shelf::Returned, id);
         }
         None
     }
@@ -182,12 +218,12 @@ impl LockedBooks<'_> {
     }
 
     /// Closes the gates, and makes each slab's `idle` right for as long as they stay closed.
-    fn count_idle(&mut self) {
+    pub(super) fn count_idle(&mut self) {
         self.close_gates();
         if !mem::replace(&mut self.books.counted, true) {
             self.books.slabs.values_mut().for_each(|slab| slab.idle = 0);
             for bin in &self.stock.bins {
-                for shelf in Shelf::BOTH {
+                for shelf in Shelf::ALL {
                     let ids = bin.depot.take_all(shelf);
                     ids.iter().for_each(|&id| self.slab_of(id).expect(LISTED).idle += 1);
                     bin.depot.give(shelf, &ids);
@@ -216,10 +252,10 @@ impl LockedBooks<'_> {
         removed.sort_unstable_by_key(|slab| slab.bin);
         for slabs in removed.chunk_by(|one, other| one.bin == other.bin) {
             let bin = &self.stock.bins[slabs[0].bin];
-            for shelf in Shelf::BOTH {
+            for shelf in Shelf::ALL {
                 let mut ids = bin.depot.take_all(shelf);
                 let gone = ids.extract_if(.., |id| self.slab_of(*id).is_none()).count();
-                if shelf == Shelf::Returned {
+                if shelf != Shelf::Fresh {
                     self.stock.classes[bin.class].touched.fetch_sub(gone, Relaxed);
                 }
                 bin.depot.give(shelf, &ids);
@@ -252,6 +288,7 @@ impl Drop for LockedBooks<'_> {
             || !stock.settings.keep_keys && stock.device().is_room_awaited();
         if !books.gates_open && !must_stay_closed {
             (books.gates_open, books.counted) = (true, false);
+            self.end_backfilling();
             let asymmetric = barrier::is_asymmetric();
             self.gates().for_each(|gate| gate.open(asymmetric));
         }

@@ -30,24 +30,27 @@ fn parts(link: u64) -> (usize, usize) {
     ((link & LINK) as usize >> COUNT_BITS, link as usize % (1 << COUNT_BITS))
 }
 
-/// Fresh buffers, which were never handed out, are taken last and one at a time. So the count of
-/// all other buffers is the most that were ever in use, and new slabs stay idle if they can.
+/// Fresh buffers, which were never handed out or were taken from idle threads, are taken last and
+/// one at a time. So the count of all other buffers bounds the most that were in use, and new slabs
+/// stay idle if they can.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Shelf {
     Returned,
     Fresh,
+    /// Returned buffers whose slab is to fall idle for a waiter. It is empty while gates are open.
+    Draining,
 }
 
 impl Shelf {
-    pub(super) const BOTH: [Self; 2] = [Self::Returned, Self::Fresh];
+    pub(super) const ALL: [Self; 3] = [Self::Returned, Self::Draining, Self::Fresh];
 }
 
 #[derive(Default)]
 struct Heads {
-    shelves: [AtomicU64; 2],
+    shelves: [AtomicU64; 3],
     /// Relaxed hints. They rise before a give and fall after a take, so a batch that is on its way
     /// is counted twice rather than not at all.
-    lens: [AtomicUsize; 2],
+    lens: [AtomicUsize; 3],
     spare: AtomicU64,
     nodes: AtomicUsize,
 }
@@ -162,11 +165,11 @@ impl Depot {
 
     /// Gives one id, and adds it to the top batch if that has room. Meanwhile the top
     /// batch is out of sight, so only the holder of the pool's lock may do this.
-    pub(super) fn give_one(&self, id: BufferId) {
+    pub(super) fn give_one(&self, shelf: Shelf, id: BufferId) {
         let mut batch = [BufferId::default(); MAX_BATCH + 1];
-        let count = self.take(Shelf::Returned, &mut batch).len();
+        let count = self.take(shelf, &mut batch).len();
         batch[count] = id;
-        self.give(Shelf::Returned, &batch[..=count]);
+        self.give(shelf, &batch[..=count]);
     }
 
     /// Takes everything, in the order in which it was given.

@@ -130,8 +130,9 @@ impl<R: Registrar> Pool<R> {
         self.get_or(len, |stock| stock.try_get_slow(len))
     }
 
-    /// Like [`Pool::get`], but waits up to `timeout` for room. Waiters are served in order, and
-    /// while one needs budget, later requests stand behind it. What can never fit fails at once.
+    /// Like [`Pool::get`], but waits up to `timeout` for room. Waiters are served in order.
+    /// While one needs budget, later requests get only the free buffers of slabs that are in use
+    /// anyway. What can never fit fails at once.
     #[inline]
     pub fn get_timeout(&self, len: usize, timeout: Duration) -> Result<Buffer<R>> {
         self.get_or(len, |stock| Waiter::new(stock, len).block(timeout))
@@ -149,11 +150,11 @@ impl<R: Registrar> Pool<R> {
         poll_fn(|task| waiter.poll_task(task.waker()).map_ok(buffer)).await
     }
 
-    /// Whether a registered buffer for `len` bytes is free right now. It is only a hint, since
-    /// another thread may take it.
+    /// Whether [`Pool::try_get`] would get a buffer for `len` bytes right now. It is only a hint,
+    /// since another thread may take it. While a request waits, this takes the pool's lock.
     pub fn has_free(&self, len: usize) -> bool {
         let stock = &self.stock;
-        stock.device().made_in.is_current() && stock.seems_free(stock.class_of(len))
+        stock.device().made_in.is_current() && stock.has_free(stock.class_of(len))
     }
 
     /// [`Pool::get`], for a caller that keeps only the address. The key comes from

@@ -109,8 +109,18 @@ impl Stock {
         };
         let share = Share::new(device, pinned, slab_tag(bin, plan));
         let index = self.bin_index(share.tag()).expect("the bin is this pool's");
-        let (size, buffers, in_use) = (bin.size, plan.buffers, Box::default());
-        let mut slab = PoolSlab { share, bin: index, class, size, buffers, idle: 0, pages, in_use };
+        let (size, buffers, (in_use, backfilled)) = (bin.size, plan.buffers, Default::default());
+        let mut slab = PoolSlab {
+            share,
+            bin: index,
+            class,
+            size,
+            buffers,
+            idle: 0,
+            backfilled,
+            pages,
+            in_use,
+        };
         if self.settings.checked {
             slab.start_checking(keep);
         }

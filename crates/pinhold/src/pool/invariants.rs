@@ -97,6 +97,6 @@ mod tests {
     #[test]
     #[should_panic = "differ on what is free"]
     fn a_buffer_that_is_free_and_out_is_caught() {
-        check_after(|stock, slab| stock.bins[0].depot.give_one(slab.buffer(0)));
+        check_after(|stock, slab| stock.bins[0].depot.give_one(Shelf::Returned, slab.buffer(0)));
     }
 }

@@ -93,7 +93,7 @@ fn a_thief_and_the_owner_never_share_a_buffer() {
             (gate, stack, depot),
             |(gate, stack, depot)| {
                 Gate::close_all([gate].into_iter());
-                stack.give_all(depot);
+                stack.give_all(depot, Shelf::Returned);
                 let stolen = depot.take_all(Shelf::Returned);
                 gate.open(true);
                 stolen

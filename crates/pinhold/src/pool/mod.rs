@@ -7,12 +7,13 @@
 //!
 //! The layers, highest first. No file imports from a file that is named before it.
 //! - What callers see: `builder`, `front`, `bytes`, `vec_buffer`, `buffer`, `stats`.
-//! - The slow ways to a buffer: `waiter`, `supply`, `turns`, `grow`.
+//! - The slow ways to a buffer: `waiter`, `supply`, `turns`, `backfill`, `gather`, `grow`.
 //! - Buffers that are out, and the hot paths: `lookup`, `lease`.
 //! - The pool's lock and its data: `books`, `invariants`, `stock`.
 //! - Slabs: `plan`, `checked`, `slab`. Waiting: `retry`, `wait`.
 //! - Parts that need no lock: `stack`, `gate`, `depot`, `classes`, `id`.
 
+mod backfill;
 mod books;
 mod buffer;
 mod builder;
@@ -23,6 +24,7 @@ mod classes;
 mod depot;
 mod front;
 mod gate;
+mod gather;
 mod grow;
 mod id;
 mod invariants;

@@ -1,5 +1,6 @@
 //! What a pool knows about one slab, and the sums over its slabs.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -17,6 +18,8 @@ pub(super) struct PoolSlab {
     pub(super) buffers: usize,
     /// How many of the buffers are free. It is right only while the pool keeps count.
     pub(super) idle: usize,
+    /// The buffers that are out with requests which passed a waiter.
+    pub(super) backfilled: BTreeSet<BufferId>,
     pub(super) pages: SlabPages,
     /// Which of the buffers are out. It is empty unless the pool is checked.
     pub(super) in_use: Box<[bool]>,

@@ -94,7 +94,7 @@ impl Stack {
     /// Pushes, after giving a batch to the depot if the stack is full.
     pub(super) fn push_or_trade(&self, id: BufferId, depot: &Depot) {
         if self.len() == 2 * depot.batch() {
-            self.give_down_to(depot.batch(), depot);
+            self.give_down_to(depot.batch(), depot, Shelf::Returned);
         }
         debug_assert!(self.len() < 2 * depot.batch(), "a stack has more than two batches");
         self.push_at(self.len(), id);
@@ -114,23 +114,23 @@ impl Stack {
     }
 
     /// Gives everything to the depot. An empty stack is only read, so its page can stay unused.
-    pub(super) fn give_all(&self, depot: &Depot) {
+    pub(super) fn give_all(&self, depot: &Depot, shelf: Shelf) {
         if self.len() > 0 {
-            self.give_down_to(0, depot);
+            self.give_down_to(0, depot, shelf);
         }
         if let Some(id) = self.in_hand() {
-            depot.give(Shelf::Returned, &[id]);
+            depot.give(shelf, &[id]);
             self.hand.store(EMPTY, Relaxed);
         }
     }
 
-    fn give_down_to(&self, keep: usize, depot: &Depot) {
+    fn give_down_to(&self, keep: usize, depot: &Depot, shelf: Shelf) {
         let mut given = [BufferId::default(); DEPTH];
         let from = &self.ids[keep..self.len()];
         for (to, from) in given.iter_mut().zip(from) {
             *to = BufferId(from.load(Relaxed));
         }
-        depot.give(Shelf::Returned, &given[..from.len()]);
+        depot.give(shelf, &given[..from.len()]);
         self.len.store(keep as u32, Relaxed);
     }
 }

@@ -12,7 +12,7 @@ use super::id::BufferId;
 use super::plan::{PoolSettings, SlabPlanner};
 use super::slab::{PoolSlab, SlabTotals};
 use super::stack::{Stack, ThreadStacks};
-use crate::domain::{Account, Device, DomainCore};
+use crate::domain::{Account, Arrival, Device, DomainCore, WaitListId};
 use crate::memory::per_thread::{Current, ThreadTable};
 use crate::memory::placement;
 use crate::runtime::timed::TimedLock;
@@ -43,7 +43,7 @@ pub(super) struct SizeClass {
     pub(super) growing: TimedLock,
     /// The buffers in the class's slabs.
     pub(super) total: AtomicUsize,
-    /// How many of those buffers were ever handed out.
+    /// How many of those buffers are not fresh.
     pub(super) touched: AtomicUsize,
     pub(super) peak: AtomicUsize,
     pub(super) temporary_used: AtomicUsize,
@@ -66,6 +66,8 @@ pub(super) struct Books {
     /// Whether each slab's `idle` is right. That ends when the gates open.
     pub(super) counted: bool,
     pub(super) waiters: usize,
+    /// The waiter that requests have passed since the gates closed, if any.
+    pub(super) passed: Option<Arrival>,
     /// The slabs, by [`BufferId::slab`].
     pub(super) slabs: HashMap<usize, PoolSlab>,
     /// After teardown, the pool keeps itself alive for as long as buffers are out.
@@ -142,6 +144,10 @@ impl Stock {
         std::ptr::from_ref(self).addr()
     }
 
+    pub(super) fn wait_list(&self, class: usize) -> WaitListId {
+        (self.id(), class)
+    }
+
     /// The class for `len`, which is the last one if no other is large enough.
     pub(super) fn class_of(&self, len: usize) -> usize {
         self.classes[..self.classes.len() - 1].partition_point(|class| class.size < len)
@@ -180,7 +186,7 @@ impl Stock {
     }
 
     pub(super) fn in_depots(&self, class: usize) -> usize {
-        self.bins_of(class).flat_map(|bin| Shelf::BOTH.map(|shelf| bin.depot.len(shelf))).sum()
+        self.bins_of(class).flat_map(|bin| Shelf::ALL.map(|shelf| bin.depot.len(shelf))).sum()
     }
 
     pub(super) fn seems_free(&self, class: usize) -> bool {

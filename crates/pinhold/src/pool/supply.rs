@@ -9,6 +9,7 @@ use super::books::LockedBooks;
 use super::grow::MayReclaim;
 use super::lease::Lease;
 use super::stock::{SizeClass, Stock};
+use super::turns::Admission;
 use super::wait::{Remedy, Shortage};
 use crate::domain::{Arrival, Hunger, Need};
 use crate::memory::per_thread::Current;
@@ -40,6 +41,12 @@ const NONE_FREE: Error = Error::fixed(&(
     ErrorKind::WouldBlock,
     "no registered buffer of that size is free right now. Use `get`, which can register more, or \
      preallocate.",
+));
+
+const KEPT_FOR_WAITERS: Error = Error::fixed(&(
+    ErrorKind::WouldBlock,
+    "the free buffers of that size are kept for earlier requests that are waiting. Wait too, with \
+     `get_timeout` or `get_async`, or give this pool a reserve.",
 ));
 
 /// How often a request starts again because slabs were given up during its search.
@@ -81,6 +88,7 @@ impl Stock {
         match found {
             Ok(Some(lease)) => Ok(lease),
             Err(Shortage { error, remedy: Remedy::None }) => Err(self.fail(len, error)),
+            Err(_) if self.seems_free(class) => Err(self.fail(len, KEPT_FOR_WAITERS)),
             _ => Err(self.fail(len, NONE_FREE)),
         }
     }
@@ -111,6 +119,8 @@ impl Stock {
         if let Some(lease) = self.take(class, arrival, Near)? {
             return Ok(lease);
         }
+        // Adding begins with another look at the depot, where this puts what it finds.
+        self.gather(class);
         let shortage = match self.add(class, arrival, MayReclaim::No) {
             Ok(lease) => return Ok(lease),
             Err(shortage) => shortage,
@@ -162,10 +172,19 @@ impl Stock {
             return Ok(found);
         }
         let mut locked = self.books();
-        if self.must_stand_back(class, arrival) {
-            return Err(BEHIND);
-        }
         let near = self.near_bin(class);
+        match self.admission(class, arrival) {
+            Admission::Any => {}
+            Admission::Backfill(waiter) => {
+                for bin in [near].into_iter().chain(self.bins_of(class)) {
+                    if let Some(id) = locked.backfill(bin, waiter)? {
+                        return Ok(Some(self.lease(id, bin)));
+                    }
+                }
+                return Err(BEHIND);
+            }
+            Admission::None => return Err(BEHIND),
+        }
         let far = self.bins_of(class).filter(|&bin| scope != Near && !ptr::eq(bin, near));
         let take = |locked: &mut LockedBooks<'_>| {
             let mut from = |bin| Some(locked.take(bin).transpose()?.map(|id| self.lease(id, bin)));

@@ -3,38 +3,60 @@
 use std::ptr;
 
 use super::stock::Stock;
-use crate::domain::{Arrival, Need, Tenant, WaitListId};
+use crate::domain::{Arrival, Need, Tenant};
+
+/// Which free buffers a request may take.
+pub(super) enum Admission {
+    Any,
+    /// This earlier waiter needs room, which comes only if this pool's slabs fall idle. So the
+    /// request may take only buffers of slabs that are in use anyway.
+    Backfill(Arrival),
+    /// An earlier waiter wants a buffer of the same class.
+    None,
+}
 
 impl Stock {
-    pub(super) fn wait_list(&self, class: usize) -> WaitListId {
-        (self.id(), class)
-    }
-
-    /// Whether a request may not take a free buffer. Either an earlier waiter wants one of the same
-    /// class, or an earlier waiter needs room, which comes only if this pool's slabs fall idle.
-    pub(super) fn must_stand_back(&self, class: usize, arrival: Arrival) -> bool {
-        let queue = self.device().budget.queue();
+    pub(super) fn admission(&self, class: usize, arrival: Arrival) -> Admission {
         let within_reserve = || {
             let reserve = self.account.reserve();
             let free = (0..self.classes.len()).map(|c| self.in_depots(c) * self.classes[c].size);
             let out = self.account.pinned().saturating_sub(free.sum());
             self.account.pinned() <= reserve || out + self.classes[class].size <= reserve
         };
-        queue.has_earlier_in(self.wait_list(class), arrival)
-            || !self.settings.keep_keys
-                && self.is_behind_any(arrival)
-                && (self.is_behind_its_own(arrival) || !within_reserve())
+        if self.device().budget.queue().has_earlier_in(self.wait_list(class), arrival) {
+            return Admission::None;
+        }
+        let applies = |_: &Arrival| {
+            !self.settings.keep_keys && (self.is_behind_its_own(arrival) || !within_reserve())
+        };
+        self.first_in_need(arrival).filter(applies).map_or(Admission::Any, Admission::Backfill)
     }
 
-    /// Whether an earlier waiter needs room that this pool could give.
-    fn is_behind_any(&self, arrival: Arrival) -> bool {
-        self.device().budget.queue().has_earlier_hungry(self.domain.id, arrival, |_| true)
+    /// Whether a request that does not wait would get a free buffer of the class.
+    pub(super) fn has_free(&self, class: usize) -> bool {
+        let seems_free = self.seems_free(class);
+        if !seems_free || !self.device().budget.queue().is_occupied() {
+            return seems_free;
+        }
+        let mut locked = self.books();
+        match self.admission(class, Arrival::LAST) {
+            Admission::Any => true,
+            Admission::Backfill(waiter) => {
+                self.bins_of(class).any(|bin| locked.shelf_to_backfill_from(bin, waiter).is_some())
+            }
+            Admission::None => false,
+        }
+    }
+
+    /// The first earlier waiter that needs room which this pool could give.
+    fn first_in_need(&self, arrival: Arrival) -> Option<Arrival> {
+        self.device().budget.queue().first_hungry(self.domain.id, arrival, |_| true)
     }
 
     /// Whether an earlier waiter of this pool needs room. Not even the reserve lets a request pass.
     fn is_behind_its_own(&self, arrival: Arrival) -> bool {
         let queue = self.device().budget.queue();
-        queue.has_earlier_hungry(self.domain.id, arrival, |pool| pool == self.id())
+        queue.first_hungry(self.domain.id, arrival, |pool| pool == self.id()).is_some()
     }
 
     /// Returns the unused reserve, after giving up idle slabs if that can raise it to `cost`.
@@ -51,7 +73,7 @@ impl Stock {
 
     /// The most that a request which needs `cost` may register, or `None` if it must stand back.
     pub(super) fn allowance(&self, cost: usize, arrival: Arrival) -> Option<usize> {
-        if !self.is_behind_any(arrival) {
+        if self.first_in_need(arrival).is_none() {
             return Some(self.account.ceiling());
         }
         let room = (!self.is_behind_its_own(arrival)).then(|| self.room_in_reserve(cost));

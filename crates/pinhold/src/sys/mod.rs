@@ -28,6 +28,17 @@ pub(crate) fn page_size() -> usize {
     size
 }
 
+/// How many CPUs the machine had at the first call. No more threads than that run at once.
+pub(crate) fn online_cpus() -> usize {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    // Relaxed: any thread's value will do, and it guards nothing else.
+    if COUNT.load(Relaxed) == 0 {
+        // SAFETY: `sysconf` has no preconditions.
+        COUNT.store(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize, Relaxed);
+    }
+    COUNT.load(Relaxed)
+}
+
 /// The whole pages that `len` bytes from `start` touch. That range must not wrap.
 pub(crate) fn page_span(start: usize, len: usize) -> std::ops::Range<usize> {
     let mask = page_size() - 1;

@@ -168,16 +168,18 @@ fn a_request_that_cannot_fit_beside_the_held_entries_evicts_nothing() {
 #[test]
 fn an_entry_that_leaves_while_held_does_not_count_as_room() {
     alone(|| {
-        // The reaper is held up in another cache, so that the request below does the sweeping.
-        let ((slow, other), meeting) = (fake_cache(), Arc::new(Barrier::new(2)));
-        let for_hook = meeting.clone();
+        // All 16 reapers are held up in other caches, so that the request below does the sweeping.
+        let (others, meeting) = ([(); 16].map(|()| fake_cache()), Arc::new(Barrier::new(17)));
         let freed = Pages::tracked(1);
-        key_id(&other, &freed);
-        slow.on_call(move |_| {
-            for_hook.wait();
-            for_hook.wait();
-            Ok(())
-        });
+        for (slow, other) in &others {
+            let for_hook = meeting.clone();
+            key_id(other, &freed);
+            slow.on_call(move |_| {
+                for_hook.wait();
+                for_hook.wait();
+                Ok(())
+            });
+        }
         drop(freed);
         meeting.wait();
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::{hint, io, slice, thread};
 
 use pinhold::Cache;
@@ -192,4 +192,64 @@ fn a_reaper_that_could_not_start_is_started_by_a_later_miss() {
         drop(memory);
         eventually("both were deregistered", || fake.live().is_empty());
     });
+}
+
+#[test]
+fn a_slow_deregistration_delays_no_other_cache() {
+    amid(&[], || {
+        let (mut stuck, mut resumes) = (Vec::new(), Vec::new());
+        let early = fake_cache();
+        let is_swept = |(fake, cache): &(Fake, Cache<Fake>)| {
+            key_id(cache, &Pages::tracked(1));
+            eventually("the freed memory was deregistered", || fake.live().is_empty());
+        };
+        for _ in 0..3 {
+            let ((begun, hear), (resume, resumed)) = (mpsc::channel(), mpsc::channel::<()>());
+            let ((fake, cache), resumed) = (fake_cache(), Mutex::new(resumed));
+            let memory = [(); 2].map(|()| Pages::tracked(1));
+            memory.iter().for_each(|pages| _ = key_id(&cache, pages));
+            fake.on_call(move |_| {
+                _ = (begun.send(()), resumed.lock().unwrap().recv());
+                Ok(())
+            });
+            let [first, second] = memory;
+            drop(first);
+            hear.recv().unwrap();
+            drop(second);
+            is_swept(&early);
+            is_swept(&fake_cache());
+            stuck.push((fake, cache));
+            resumes.push(resume);
+        }
+        drop(resumes);
+        eventually("the slow ones caught up", || stuck.iter().all(|it| it.0.live().is_empty()));
+        eventually("one thread is left", || reapers() == 1);
+    });
+}
+
+#[test]
+fn one_cache_takes_one_reaper_until_another_would_wait_for_it() {
+    amid(&[], || {
+        let ((fake, cache), memory) = (fake_cache(), Pages::tracked(1));
+        let meeting = Arc::new(Barrier::new(2));
+        key_id(&cache, &memory);
+        let inside = meeting.clone();
+        fake.on_call(move |_| {
+            _ = (inside.wait(), inside.wait());
+            Ok(())
+        });
+        drop(memory);
+        meeting.wait();
+        assert_eq!(reapers(), 1);
+        let (other, late) = fake_cache();
+        key_id(&late, &Pages::tracked(1));
+        eventually("the later cache was swept", || other.live().is_empty());
+        meeting.wait();
+    });
+}
+
+fn reapers() -> usize {
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let names = threads.filter_map(|it| std::fs::read_to_string(it.path().join("comm")).ok());
+    names.filter(|name| ["pinhold-reaper\n", "pinhold-calling\n"].contains(&&**name)).count()
 }

@@ -2,9 +2,9 @@
 
 use std::ptr::{self, NonNull};
 
-use pinhold::registrar::Limits;
+use pinhold::registrar::{Limits, Several};
 use pinhold::{Access, Budget, Domain, ErrorKind, Pool};
-use pinhold_testkit::{Call, Fake, FakeKey, assert_says, page};
+use pinhold_testkit::{Call, Fake, FakeKey, PRIVATE, assert_says, page};
 
 use crate::support::*;
 
@@ -194,4 +194,18 @@ fn a_registration_under_way_counts_against_overlaps_and_revoking() {
     assert_fails(register(bytes), ErrorKind::Registrar, "on purpose");
     rig.fake.on_call(|_| Ok(()));
     register(bytes).unwrap();
+}
+
+#[test]
+fn a_share_of_memory_counts_a_page_once_for_all_cards() {
+    let cards = || Several::new((0..8).map(|_| Fake::new())).unwrap();
+    let default = Domain::builder(cards()).build().unwrap();
+    let len = default.budget().limit() / 4 / UNIT * UNIT;
+    let pages = map_for_good(len, PRIVATE | libc::MAP_NORESERVE, -1);
+    // SAFETY: the pages stay mapped, and the fakes never touch them.
+    let _all = unsafe { default.register_raw(pages, len, Access::LOCAL_WRITE) }.unwrap();
+    assert_eq!(default.budget().pinned(), len);
+    // A limit that the program has set may stand for the kernel's, which counts each card.
+    let set = Domain::builder(cards()).budget(MIB).build().unwrap();
+    assert_eq!(set.cost(pages.as_ptr(), UNIT).unwrap(), 8 * UNIT);
 }

@@ -189,6 +189,10 @@ impl Request {
         self.poll_with(&waker(move || woken.store(true, SeqCst)))
     }
 
+    pub fn was_woken(&self) -> bool {
+        self.woken.load(SeqCst)
+    }
+
     /// Polls as a runtime would: only when woken. A request that keeps waking itself fails.
     #[track_caller]
     pub fn run(&mut self) -> Option<Result<Buffer<Fake>>> {

@@ -1,7 +1,7 @@
 //! Buffers in other threads' stacks, and threads that end.
 
 use std::cell::RefCell;
-use std::sync::{Barrier, mpsc};
+use std::sync::{Barrier, Mutex, mpsc};
 use std::thread;
 
 use pinhold::{Buffer, Pool};
@@ -137,4 +137,34 @@ fn gets_and_puts_go_on_while_the_registrar_blocks() {
         assert!(take(&pool, 200, KIB).iter().all(|buffer| find(&rig.domain, buffer).is_some()));
         drop(resume);
     });
+}
+
+/// The bytes that are pinned after each of `threads` threads has used `len` bytes, three times over
+/// and one at a time.
+fn pinned_after_turns(threads: usize, len: usize) -> usize {
+    let (rig, turn, round) = (Rig::new(64 << 30), Mutex::new(()), Barrier::new(threads));
+    let pool = rig.pool();
+    thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                for _ in 0..3 {
+                    drop((turn.lock().map(|_turn| drop(pool.get(len))), round.wait()));
+                }
+            });
+        }
+    });
+    let (pinned, stats) = (rig.pinned(), pool.stats());
+    assert_eq!((stats.class_for(len).failures(), stats.class_for(len).used()), (0, 0));
+    assert_eq!(pool.trim().unwrap(), pinned);
+    pinned
+}
+
+#[test]
+fn what_idle_threads_keep_does_not_grow_with_their_number() {
+    // SAFETY: the call takes only a number.
+    let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as usize;
+    // Stacks may keep 32 MiB, or a buffer for each CPU. The last slab may double that.
+    let most = 2 * (cpus.max(8) + 1);
+    assert!(pinned_after_turns(3 * most, 4 * MIB) <= most * 4 * MIB);
+    assert!(pinned_after_turns(32, UNIT) >= 32 * UNIT, "small stacks are left alone");
 }
