@@ -150,20 +150,20 @@ impl HitPath {
         record.hit(self.domain.table.first_covering(range)?, range, access).ok()
     }
 
-    /// A hit of any kind on the newest region that covers `range`, for a call that has its probe.
-    #[inline]
-    pub(super) fn find_first(
-        &self,
-        range: &Range<usize>,
-        access: Access,
-        probe: &mut Probe,
-    ) -> Option<RawHold> {
+    /// A local hit of any kind, for a call whose probe was clear, and that has since seen every
+    /// event in the monitor's log swept. So a watched entry that is still live has its memory.
+    #[inline(always)]
+    pub(super) fn hit_after_sweep(&self, range: &Range<usize>, access: Access) -> Option<RawHold> {
         let record = self.record()?;
-        let held = RawHold::new(self.domain.table.first_covering(range)?, Some(record.hazards))?;
-        let serves = record.scopes.contains(&held.scope())
-            && held.covers(range)
-            && held.serves(range, access, probe);
-        serves.then_some(held).inspect(|held| record.count(witness(held)))
+        // SAFETY: `self` keeps the table.
+        let only = unsafe { self.domain.table.view().only(range) };
+        let region = only.or_else(|| self.domain.table.first_covering(range))?;
+        let held = RawHold::hit_watched(region, record.hazards.free()?, range, access).ok()?;
+        let witness = (held.scope() >> 63) as usize;
+        (held.scope() == record.scopes[witness]).then(|| {
+            record.count(if held.is_slow() { WATCHED } else { witness });
+            held
+        })
     }
 
     /// Every other hit: watched and remote ones, and those that must set the reference bit. A

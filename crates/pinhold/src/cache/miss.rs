@@ -69,31 +69,23 @@ impl CacheCore {
         len: usize,
         access: Access,
     ) -> Result<RawHold> {
-        let held = self.try_again(start, len, access);
-        held.map_or_else(|| self.find_or_register(start, len, access, &mut Probe::default()), Ok)
+        // SAFETY: the caller keeps the same contract, and the probe is new.
+        unsafe { self.get_with(&mut Probe::default(), (start, len), access) }
     }
 
-    /// Serves a request of a call that has several.
+    /// Serves a request of a call that has several, with the probe that they share.
     ///
     /// # Safety
     ///
     /// As for `get_slow`, and the range has had its pages since before `probe` was made.
     #[inline]
-    pub(super) unsafe fn get_one_of_many(
+    pub(super) unsafe fn get_with(
         &self,
-        start: *const u8,
-        len: usize,
-        access: Access,
         probe: &mut Probe,
+        (start, len): (*const u8, usize),
+        access: Access,
     ) -> Result<RawHold> {
-        let held = if probe.was_clear() {
-            let range = start.addr().checked_add(len).map(|end| start.addr()..end);
-            range.and_then(|range| self.hit_path.find_first(&range, access, probe))
-        } else {
-            // One unclear answer must not leave all later parts uncached.
-            *probe = Probe::default();
-            self.try_again(start, len, access)
-        };
+        let held = self.try_again(start, len, access);
         held.map_or_else(|| self.find_or_register(start, len, access, probe), Ok)
     }
 

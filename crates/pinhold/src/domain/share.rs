@@ -129,8 +129,7 @@ pub(crate) struct RawHold {
 
 impl RawHold {
     /// Keeps `region` if it is live, and marks it as recently used. `record` is the caller's own.
-    #[inline]
-    pub(crate) fn new(
+    pub(super) fn new(
         region: &'static Region,
         record: Option<&'static HazardRecord>,
     ) -> Option<Self> {
@@ -152,8 +151,37 @@ impl RawHold {
         range: &Range<usize>,
         access: Access,
     ) -> Result<Self, Self> {
+        Self::hit_unless(SLOW, region, hazard, range, access)
+    }
+
+    /// The same for local `access`, but a watched region serves too, and none with remote access
+    /// does. The caller has made the checks of the witness.
+    #[inline(always)]
+    pub(crate) fn hit_watched(
+        region: &'static Region,
+        hazard: &'static HazardPointer,
+        range: &Range<usize>,
+        access: Access,
+    ) -> Result<Self, Self> {
+        const REMOTE: Access = Access(
+            Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::REMOTE_ATOMIC).0
+                & !Access::LOCAL_WRITE.0,
+        );
+        debug_assert!(!access.is_remote());
+        Self::hit_unless(access_flags(REMOTE), region, hazard, range, access)
+    }
+
+    /// A region that has one of the flags in `refused` does not serve.
+    #[inline(always)]
+    fn hit_unless(
+        refused: u64,
+        region: &'static Region,
+        hazard: &'static HazardPointer,
+        range: &Range<usize>,
+        access: Access,
+    ) -> Result<Self, Self> {
         let wanted = READY | access_flags(access);
-        let looked_at = wanted | SLOW | access_flags(Access::RELAXED_ORDERING);
+        let looked_at = wanted | refused | access_flags(Access::RELAXED_ORDERING);
         let word = hazard.protect(&region.life);
         let held = Self { region, hazard: Some(hazard) };
         let serves = word & looked_at == wanted
@@ -163,9 +191,14 @@ impl RawHold {
         if serves { Ok(held) } else { Err(held) }
     }
 
+    /// Whether the region needs more checks than [`RawHold::hit`] makes.
+    #[inline(always)]
+    pub(crate) fn is_slow(&self) -> bool {
+        self.life.load() & SLOW != 0
+    }
+
     /// Whether the region may be given out for `access` to `range`, which it covers. This is the
     /// whole rule, of which [`RawHold::hit`] checks the common case.
-    #[inline]
     pub(crate) fn serves(&self, range: &Range<usize>, access: Access, probe: &mut Probe) -> bool {
         let own = self.access();
         let Some(witness) = self.witness() else {

@@ -98,6 +98,12 @@ impl Swept {
         self.0.store(sweep(self.0.load(Relaxed)), Release);
     }
 
+    /// Whether every event so far is swept. Then no region that is found open from now on is
+    /// touched by one of them.
+    pub(crate) fn has_all_of(&self, log: &Log) -> bool {
+        self.spares(log, (&(0..usize::MAX), 0), || true)
+    }
+
     /// Whether no event from `since` on touches a region of the reader's. Swept events are skipped,
     /// because `is_open` says what became of the region through them.
     pub(super) fn spares(

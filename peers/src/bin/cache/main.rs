@@ -3,6 +3,7 @@
 mod allocator;
 mod buffers;
 mod hit_rate;
+mod remote;
 mod subject;
 mod ucx;
 
@@ -13,7 +14,7 @@ use peers::{Figure, Pairs, Rows, compare, floor, resident_bytes};
 use pinhold::TrackingAllocator;
 
 use buffers::{SIZE, Span, at_random, declare, in_order, mapped, page_size, tracked};
-use subject::{Limits, Pinhold, Subject};
+use subject::{InLists, Limits, Pinhold, Subject};
 use ucx::{Package, Ucx};
 
 #[global_allocator]
@@ -43,6 +44,7 @@ fn main() {
         add("hit/10000-buffers", Some(3.0), &|| hits(ucx, ROOMY, &[at_random(&tracked(10_000))]));
         add("hit/beside-misses", None, &|| hits_beside_misses(ucx));
         add("hit/watched", None, &|| hits(ucx, ROOMY, &[in_order(&mapped(64, SIZE)?)]));
+        add("hit/watched-in-lists-of-64", Some(1.0), &|| watched_in_lists(ucx));
         add("miss/tracked", None, &|| misses(ucx, tracked(TOO_MANY)));
         add("miss/watched", None, &|| misses(ucx, mapped(TOO_MANY, SIZE)?));
     }
@@ -55,6 +57,11 @@ fn main() {
         let (cache, routes) = (Pinhold::new(ROOMY)?, own_buffers(1));
         Ok(compare(cache.side(&routes), floor(1))?.cost().at_most(1.5))
     });
+    for (case, hits) in [("hit", true), ("miss", false)] {
+        rows.add(&format!("remote-lengths/{case}"), || {
+            Ok(remote::many_against_few(hits)?.at_most(3.0))
+        });
+    }
     rows.add("allocator/small", || Ok(allocator::overhead()?.at_most(1.5)));
     for skew in [0.7, 1.0] {
         rows.add(&format!("hit-rate/zipf-{skew:.1}"), || {
@@ -103,6 +110,12 @@ fn only_hits(
 
 fn hits(ucx: Package, limits: Limits, routes: &[Vec<Span>]) -> Result<Pairs> {
     only_hits((&Pinhold::new(limits)?, routes), (&Ucx::new(ucx, limits, routes.len())?, routes))
+}
+
+/// Hits on watched memory through `get_many`. UCX has no such call, and gets one range at a time.
+fn watched_in_lists(ucx: Package) -> Result<Pairs> {
+    let routes = [in_order(&mapped(InLists::LEN, SIZE)?)];
+    only_hits((&InLists(Pinhold::new(ROOMY)?), &routes), (&Ucx::new(ucx, ROOMY, 1)?, &routes))
 }
 
 /// What a hit costs on two threads, against one.

@@ -80,3 +80,40 @@ impl Subject for Pinhold {
         self.registrar.registrations()
     }
 }
+
+/// pinhold, asked for a scatter list at a time. It holds all of a list at once.
+pub struct InLists(pub Pinhold);
+
+impl InLists {
+    pub const LEN: usize = 64;
+}
+
+impl Subject for InLists {
+    fn name(&self) -> String {
+        self.0.name()
+    }
+
+    #[inline(never)]
+    fn visit(&self, spans: &[Span]) {
+        for list in spans.as_chunks::<{ Self::LEN }>().0 {
+            let sources = self.0.cache.get_many(&list.map(|span| span.bytes()));
+            for source in sources.expect("the registrar never refuses") {
+                opaque(*source.key() as usize);
+            }
+        }
+    }
+
+    fn registrations(&self) -> usize {
+        self.0.registrations()
+    }
+
+    /// Every list is whole, however few operations the harness asks for.
+    fn tour<'a>(&'a self, route: &'a [Span]) -> impl Work + 'a {
+        assert!(route.len().is_multiple_of(Self::LEN));
+        move |count: usize| {
+            let rounds = count.div_ceil(route.len());
+            (0..rounds).for_each(|_| self.visit(route));
+            rounds * route.len()
+        }
+    }
+}
