@@ -4,6 +4,7 @@ mod aarch64;
 mod api;
 mod asan;
 mod c;
+mod compio;
 mod confined;
 mod fuzz;
 mod guest;
@@ -35,6 +36,7 @@ pub(super) const SUITES: &[Suite] = &[
     Suite { name: "loom", about: "models of the lock-free code", run: loom::models },
     Suite { name: "mutants", about: "the models notice a weaker ordering", run: loom::mutants },
     Suite { name: "fuzz", about: "arena files, handles, sizes and settings", run: fuzz::targets },
+    Suite { name: "compio", about: "fixed buffers under compio's runtime", run: compio::all },
     Suite { name: "python", about: "the Python package, and its linters", run: python::all },
     Suite { name: "guest", about: "verbs, two NUMA nodes, huge pages", run: guest::tests },
     Suite { name: "confined", about: "as an ordinary user, in a container", run: confined::all },
