@@ -187,6 +187,8 @@ unsafe extern "C" fn pinhold_domain_several(
 ) -> Status {
     let context = context.expose_provenance();
     let chosen = move |region: Range<usize>| {
+        // This comes first, and the members' callbacks may then run on other threads.
+        Handoff::Regions.release();
         let (context, start) =
             (ptr::with_exposed_provenance_mut(context), ptr::without_provenance(region.start));
         // SAFETY: by the header, the function runs on any thread, and must not follow `start`.

@@ -243,6 +243,37 @@ static void arenas_are_clean(void) {
     is_clean(use_arena);
 }
 
+/* The program's writes before a call come before the callbacks that other threads make for it. */
+static int read_slowly(void *context, uint32_t access, pinhold_key *key) {
+    (void)context, (void)access;
+    key->lkey = *(uint32_t *)key->start;
+    return usleep(1000);
+}
+
+static int end_nothing(void *context, const pinhold_key *key) {
+    (void)context, (void)key;
+    return 0;
+}
+
+static void several_registrars_are_clean(void) {
+    pinhold_registrar slow = {.struct_size = sizeof slow, .register_region = read_slowly};
+    slow.deregister_region = end_nothing;
+    pinhold_domain *members[3];
+    for (size_t i = 0; i < 3; i++) OK(pinhold_domain_callbacks(&slow, NULL, &members[i]));
+    OK(pinhold_domain_several(members, 3, NULL, NULL, NULL, &domain));
+    OK(pinhold_cache_create(domain, NULL, &cache));
+    for (uint32_t turn = 0; turn < 10; turn++) {
+        pinhold_hold hold;
+        uint32_t *word = (uint32_t *)map(NULL, 4 * KIB, PRIVATE);
+        *word = turn;
+        OK(pinhold_cache_get(cache, word, sizeof *word, 0, &hold));
+        CHECK(((const pinhold_key *const *)hold.key->handle)[2]->lkey == turn);
+        *word = 0;
+        OK(pinhold_hold_release(&hold));
+    }
+    CHECK(PEEK(reports) == 0);
+}
+
 static void *race_between_calls(void *number) {
     static int turn, arrived;
     static volatile int unguarded;
@@ -276,6 +307,7 @@ int main(void) {
         CASE(tokens_are_clean),
         CASE(keys_are_clean),
         CASE(arenas_are_clean),
+        CASE(several_registrars_are_clean),
         CASE(a_race_of_the_programs_own_is_found),
     };
     return run_cases(cases, COUNT(cases));

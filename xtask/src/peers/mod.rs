@@ -21,6 +21,7 @@ type Family = (&'static str, fn(&mut Bench) -> Result<()>);
 const FAMILIES: &[Family] = &[
     ("pool", |bench| bench.rows(&mut program("pool")?)),
     ("cache", cache::measure),
+    ("registrars", |bench| bench.rows(&mut program("registrars")?)),
     ("arena", |bench| bench.rows(&mut program("arena")?)),
     ("c", c::measure),
     ("python", python::measure),

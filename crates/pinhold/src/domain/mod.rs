@@ -11,7 +11,6 @@ mod hold;
 mod in_flight;
 mod mirrors;
 mod queue;
-mod reentry;
 mod region;
 mod registration;
 mod segments;

@@ -5,6 +5,9 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+
+use crate::sys::sync::lock;
 
 /// Turns a panic into an error. Our own state is settled before and after `call`, never during, so
 /// there is nothing that a panic could leave half changed.
@@ -19,7 +22,7 @@ pub(crate) fn caught<T>(call: impl FnOnce() -> T) -> io::Result<T> {
     })
 }
 
-type Work = Box<dyn FnOnce()>;
+type Work = Box<dyn FnOnce() + Send>;
 
 // These have no destructors, so they still work inside other thread-locals' destructors.
 thread_local! {
@@ -31,7 +34,7 @@ thread_local! {
 
 /// Runs `work` now, or when this thread's [`Hush`] ends. A panic in it is logged as a failure to
 /// do `what`, and does not reach whoever happened to free something.
-pub(crate) fn when_unlocked(what: &'static str, work: impl FnOnce() + 'static) {
+pub(crate) fn when_unlocked(what: &'static str, work: impl FnOnce() + Send + 'static) {
     postpone(move || {
         if let Err(error) = caught(work) {
             say!(Error, "cannot {what}: {error}");
@@ -39,7 +42,7 @@ pub(crate) fn when_unlocked(what: &'static str, work: impl FnOnce() + 'static) {
     });
 }
 
-fn postpone(work: impl FnOnce() + 'static) {
+fn postpone(work: impl FnOnce() + Send + 'static) {
     let now = POSTPONED.with(|later| match &mut *later.borrow_mut() {
         Some(later) => {
             later.push(Box::new(work));
@@ -75,8 +78,37 @@ impl Drop for Hush {
     }
 }
 
+/// Carries a [`Hush`] to threads that this one waits for. What they postpone comes back to this
+/// thread when it drops the value.
+pub(super) struct Deputies {
+    in_logger: bool,
+    postponed: Mutex<Vec<Work>>,
+}
+
+impl Deputies {
+    pub(super) fn new() -> Self {
+        Self { in_logger: IN_LOGGER.get(), postponed: Mutex::default() }
+    }
+
+    /// Runs `work` on a new thread of ours.
+    pub(super) fn hushed(&self, work: impl FnOnce()) {
+        IN_LOGGER.set(self.in_logger);
+        POSTPONED.with(|later| later.replace(Some(Vec::new())));
+        work();
+        let left = POSTPONED.with(|later| later.take());
+        lock(&self.postponed).extend(left.into_iter().flatten());
+    }
+}
+
+impl Drop for Deputies {
+    fn drop(&mut self) {
+        let postponed = mem::take(&mut *lock(&self.postponed));
+        postponed.into_iter().for_each(postpone);
+    }
+}
+
 /// For [`say`]. Lines from the logger's own use of the library are dropped, to avoid recursion.
-pub(crate) fn to_logger(line: impl FnOnce() + 'static) {
+pub(crate) fn to_logger(line: impl FnOnce() + Send + 'static) {
     if !IN_LOGGER.get() {
         postpone(|| {
             IN_LOGGER.set(true);

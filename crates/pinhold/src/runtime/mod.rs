@@ -8,5 +8,6 @@ pub(crate) mod last_thread;
 mod launch;
 #[cfg(loom)]
 pub(crate) mod model;
+pub(crate) mod reentry;
 pub(crate) mod thread;
 pub(crate) mod timed;

@@ -9,6 +9,7 @@ mod guest_verbs;
 mod libraries;
 mod mlock;
 mod own;
+mod parallel;
 mod rigs;
 mod several;
 mod support;

@@ -38,7 +38,7 @@ const LEFT_OUT: &[LeftOut] = &[
         &["blocks::allocating_freeing_and_reading_make_no_system_call"],
         "the sanitizer makes system calls of its own",
     ),
-    LeftOut::Cannot(&["making::it_needs_no_thread"], "the search for leaks needs a thread"),
+    LeftOut::Cannot(&["::it_needs_no_thread"], "the search for leaks needs a thread"),
     LeftOut::Cannot(&["pool::invariants::"], "the pools that they damage cannot be torn down"),
     LeftOut::Cannot(&["soak::"], "freed memory stays resident, which it takes for a leak"),
     // Forks are slow, and the sanitizer sees nothing of what happens inside an arena.

@@ -2,7 +2,10 @@
 
 use std::io;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::fan_out::FanOut;
 use super::setback::{Setback, attempt};
 use crate::registrar::{access::Access, interface::Registrar, limits::Limits};
 use crate::{Error, Result};
@@ -11,6 +14,9 @@ use crate::{Error, Result};
 ///
 /// The key holds their keys, in the list's order. The tightest of each limit applies, and their
 /// costs add up. A [`Subset`](super::Subset) uses only some of them for each region.
+///
+/// It calls the members in parallel, on threads that last for one call. It calls them in turn for
+/// regions of a size at which they have proved quick, and if any of them is tied to a thread.
 ///
 /// ```no_run
 /// use pinhold::registrar::{Several, Verbs};
@@ -25,6 +31,9 @@ pub struct Several<R> {
     members: Vec<R>,
     name: String,
     limits: Limits,
+    is_parallel: bool,
+    registering: FanOut,
+    deregistering: FanOut,
 }
 
 impl<R: Registrar> Several<R> {
@@ -40,7 +49,15 @@ impl<R: Registrar> Several<R> {
         }
         let limits = Limits::joint(members.iter().map(R::limits))?;
         let name = members.iter().map(R::name).collect::<Vec<_>>().join(" + ");
-        Ok(Self { members, name, limits })
+        let is_parallel = members.len() > 1 && !limits.is_single_threaded();
+        let (registering, deregistering) = Default::default();
+        Ok(Self { members, name, limits, is_parallel, registering, deregistering })
+    }
+
+    /// Calls the members one after another on the calling thread, and never starts a thread.
+    #[must_use]
+    pub fn in_turn(self) -> Self {
+        Self { is_parallel: false, ..self }
     }
 
     /// The registrars, in the order of their keys.
@@ -60,18 +77,43 @@ impl<R: Registrar> Several<R> {
         len: usize,
         access: Access,
     ) -> io::Result<Vec<(usize, R::Key)>> {
-        let mut keys = Vec::with_capacity(chosen.len());
-        for index in chosen {
-            // SAFETY: the caller's guarantee covers each member.
-            match attempt(|| unsafe { self.members[index].register(start, len, access) }) {
-                Ok(key) => keys.push((index, key)),
-                Err(setback) => {
-                    // SAFETY: these are the keys that the other members have just made.
-                    return Err(setback.after(unsafe { self.give_back(keys, start, len) }));
-                }
+        let (start, has_failed) = (Address(start), AtomicBool::new(false));
+        let register = |index: usize| {
+            // Relaxed: the flag only spares calls that would be rolled back.
+            (!has_failed.load(Relaxed)).then(|| {
+                // SAFETY: the caller's guarantee covers each member.
+                let call = || unsafe { self.members[index].register(start.get(), len, access) };
+                attempt(call)
+                    .map(|key| (index, key))
+                    .inspect_err(|_| has_failed.store(true, Relaxed))
+            })
+        };
+        let (mut keys, mut first_setback) = (Vec::with_capacity(chosen.len()), None);
+        let mut left_behind = Ok(());
+        for outcome in self.each(&self.registering, chosen, len, register).into_iter().flatten() {
+            match outcome {
+                Ok(key) => keys.push(key),
+                Err(setback) if first_setback.is_none() => first_setback = Some(setback),
+                Err(setback) if setback.left_something_registered() => left_behind = Err(setback),
+                Err(_) => {}
             }
         }
-        Ok(keys)
+        let Some(setback) = first_setback else { return Ok(keys) };
+        // SAFETY: these are the keys that the other members have just made.
+        Err(setback.after(unsafe { self.give_back(keys, start.get(), len) }.and(left_behind)))
+    }
+
+    fn each<J: Send, T: Send>(
+        &self,
+        fan_out: &FanOut,
+        jobs: Vec<J>,
+        len: usize,
+        call: impl Fn(J) -> T + Sync,
+    ) -> Vec<T> {
+        match self.is_parallel {
+            true => fan_out.each(jobs, len, call),
+            false => jobs.into_iter().map(call).collect(),
+        }
     }
 
     /// Gives every key back, even after one has failed.
@@ -85,13 +127,25 @@ impl<R: Registrar> Several<R> {
         start: NonNull<u8>,
         len: usize,
     ) -> Result<(), Setback> {
-        let mut outcome = Ok(());
-        for (index, key) in keys.into_iter().rev() {
+        let start = Address(start);
+        let deregister = |(index, key): (usize, R::Key)| {
             // SAFETY: the caller guarantees that this member made this key for this range.
-            let deregister = || unsafe { self.members[index].deregister(start, len, key) };
-            outcome = outcome.and(attempt(deregister));
-        }
-        outcome
+            attempt(|| unsafe { self.members[index].deregister(start.get(), len, key) })
+        };
+        let last_first = keys.into_iter().rev().collect();
+        self.each(&self.deregistering, last_first, len, deregister).into_iter().collect()
+    }
+}
+
+/// The start of a region, which helpers only pass on.
+struct Address(NonNull<u8>);
+
+// SAFETY: a registrar may be given a region's address on any thread that its limits allow.
+unsafe impl Sync for Address {}
+
+impl Address {
+    fn get(&self) -> NonNull<u8> {
+        self.0
     }
 }
 

@@ -1,6 +1,7 @@
 //! Registrars that are made of others.
 
 mod both;
+mod fan_out;
 mod list;
 mod setback;
 mod subset;

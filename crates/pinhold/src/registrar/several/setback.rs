@@ -4,7 +4,7 @@ use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::{fmt, io};
 
-use crate::registrar::failure::left_registered;
+use crate::registrar::failure::{LeftRegistered, left_registered};
 
 pub(super) enum Setback {
     Error(io::Error),
@@ -24,6 +24,11 @@ impl Setback {
             Self::Error(error) => error,
             Self::Panic(payload) => panic::resume_unwind(payload),
         }
+    }
+
+    /// Whether a member that is made of others has failed to roll them back.
+    pub(super) fn left_something_registered(&self) -> bool {
+        matches!(self, Self::Error(error) if error.get_ref().is_some_and(|it| it.is::<LeftRegistered>()))
     }
 
     /// Passes a failed registration on, unless `rollback` left the earlier members registered.
