@@ -15,7 +15,7 @@ pub struct Group {
 
 /// Groups the keys that start with `prefix` by what follows it, up to the next `/` or the end.
 ///
-/// With `weighs` it reads each value's length, which the arena counts as a hit and as a use.
+/// With `weighs` it looks up each value's length.
 pub fn census(
     arena: &Arena,
     prefix: &[u8],
@@ -25,7 +25,7 @@ pub fn census(
     for key in arena.keys() {
         let key = key?;
         let Some(rest) = key.strip_prefix(prefix) else { continue };
-        let bytes = if weighs { arena.get(&key)?.map(|value| value.len()) } else { Some(0) };
+        let bytes = if weighs { arena.value_len(&key)? } else { Some(0) };
         // A key that has gone since it was listed is left out.
         let Some(bytes) = bytes else { continue };
         let label = rest.split(|&byte| byte == b'/').next().unwrap_or(rest);

@@ -1,6 +1,7 @@
 //! The base class of `pinhold.Arena`.
 //!
-//! A lookup never waits, and keeps the GIL. Whatever can wait for another process releases it.
+//! A lookup in memory never waits, and keeps the GIL. Whatever can wait for another process or for
+//! a disk releases it.
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -16,7 +17,7 @@ use crate::block::Block;
 use crate::error::OrRaise;
 use crate::memory::{Borrowed, View, lock};
 use crate::value::{self, Draft};
-use crate::{foreign, key, once, options};
+use crate::{foreign, key, once, options, reading};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -28,6 +29,7 @@ pub struct Store {
     #[pyo3(get)]
     name: Option<String>,
     folder: Option<PathBuf>,
+    disk: Option<PathBuf>,
     /// The arena's whole size, in bytes.
     #[pyo3(get)]
     size: usize,
@@ -52,7 +54,7 @@ impl Store {
     }
 
     fn find<'py>(&self, key: &Object<'py>) -> PyResult<Option<Bound<'py, View>>> {
-        let found = self.arena()?.get(key::encode(key)?).or_raise()?;
+        let found = reading::get(key.py(), &self.arena()?, &key::encode(key)?)?;
         found.map(|view| Bound::new(key.py(), View(view))).transpose()
     }
 
@@ -98,6 +100,7 @@ impl Store {
         Ok(Self {
             name: arena.name().map(Into::into),
             folder: arena.folder().map(Into::into),
+            disk: arena.disk_folder().map(Into::into),
             size: arena.size(),
             id: arena.id(),
             arena: Mutex::new(Some(arena)),
@@ -123,6 +126,28 @@ impl Store {
     #[getter]
     fn folder<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
         self.folder.as_deref().map(|folder| foreign::new_path(py, folder)).transpose()
+    }
+
+    /// The folder of the arena's disk, if it has one.
+    #[getter]
+    fn disk<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
+        self.disk.as_deref().map(|folder| foreign::new_path(py, folder)).transpose()
+    }
+
+    /// Makes all earlier puts and removals, by any process, outlast a power cut. Without a disk
+    /// this does nothing.
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        self.detached(py, Arena::flush)
+    }
+
+    /// Gives back the disk space of replaced and removed values, before the disk needs it.
+    fn compact(&self, py: Python<'_>) -> PyResult<()> {
+        self.detached(py, Arena::compact)
+    }
+
+    /// The sizes and counts of the arena's disk, or None if it has no disk.
+    fn disk_stats<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
+        self.arena()?.disk_stats().map(|disk| options::disk_figures(py, &disk)).transpose()
     }
 
     /// Leaves the arena. Arrays and blocks that came from it stay valid.
@@ -173,10 +198,16 @@ impl Store {
     ) -> PyResult<Vec<Object<'py>>> {
         let (arena, keys) = (self.arena()?, Vec::from_iter(keys));
         let mut values = Vec::with_capacity(keys.len());
-        // Values that are copied out need their views only briefly, so few are taken at a time.
-        for keys in keys.chunks(32) {
-            let encoded = keys.iter().map(key::encode).collect::<PyResult<Vec<_>>>()?;
-            for found in arena.get_many(encoded).or_raise()? {
+        // Values that are copied out need their views only briefly, so few are taken at a time. A
+        // disk needs more to be kept busy.
+        let most = if self.disk.is_some() { 512 } else { 32 };
+        while values.len() < keys.len() {
+            let next = keys[values.len()..].iter().take(most).map(key::encode);
+            let mut encoded = next.collect::<PyResult<Vec<_>>>()?;
+            if self.disk.is_some() {
+                encoded.truncate(reading::affordable(&arena, &encoded));
+            }
+            for found in reading::get_many(default.py(), &arena, encoded.iter())? {
                 values.push(match found {
                     Some(view) => value::decode(&Bound::new(default.py(), View(view))?, copy)?,
                     None => default.clone(),

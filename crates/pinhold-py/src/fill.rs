@@ -29,7 +29,14 @@ pub fn store<'a>(
             draft.write(bytes);
             sparing.put_if_absent(key, bytes)?;
         } else if !arena.contains(key)? {
-            placed.push((key, draft, sparing.alloc(draft.len())?));
+            let mut block = sparing.alloc(draft.len())?;
+            if arena.disk_folder().is_none() {
+                placed.push((key, draft, block));
+            } else {
+                // The disk may take more than memory, so each block is given up before the next.
+                draft.write(&mut block);
+                sparing.publish_if_absent(key, block)?;
+            }
         }
         Ok(())
     });

@@ -11,9 +11,10 @@ use pyo3::types::PyBytes;
 use crate::arena::Store;
 use crate::error::OrRaise;
 use crate::memory::{copying, lock};
+use crate::prefetch::Prefetch;
 use crate::samples::SampleKeys;
 use crate::team::Team;
-use crate::value;
+use crate::{reading, value};
 
 /// Copying less than this takes about as long as starting a thread.
 const BYTES_PER_THREAD: usize = 2 << 20;
@@ -46,7 +47,13 @@ impl Rows {
     /// The caller then looks each up itself. So that the arena does not count those twice, this
     /// first checks that all are there, unless that `is_likely`.
     #[staticmethod]
-    fn find(arena: &Store, keys: &SampleKeys, is_likely: bool) -> PyResult<Option<Self>> {
+    fn find(
+        py: Python<'_>,
+        arena: &Store,
+        keys: &SampleKeys,
+        is_likely: bool,
+        fetched: Option<&Prefetch>,
+    ) -> PyResult<Option<Self>> {
         let arena = arena.arena()?;
         if !is_likely {
             for key in keys.iter() {
@@ -55,7 +62,15 @@ impl Rows {
                 }
             }
         }
-        let views: Option<Vec<_>> = arena.get_many(keys.iter()).or_raise()?.into_iter().collect();
+        let views: Option<Vec<_>> = match fetched {
+            None => reading::get_many(py, &arena, keys.iter())?.into_iter().collect(),
+            Some(fetched) => {
+                let taken = Vec::from_iter(keys.iter().map(|key| fetched.take(key)));
+                let rest = keys.iter().zip(&taken).filter(|(_, view)| view.is_none());
+                let mut rest = reading::get_many(py, &arena, rest.map(|(key, _)| key))?.into_iter();
+                taken.into_iter().map(|view| view.or_else(|| rest.next()?)).collect()
+            }
+        };
         let views = views.inspect(|views| views.iter().for_each(|view| prefetch(view, HEAD_LEN)));
         Ok(views.map(Self))
     }

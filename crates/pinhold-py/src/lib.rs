@@ -19,6 +19,8 @@ mod arena;
 
 mod board;
 mod lease;
+mod prefetch;
+mod reading;
 mod samples;
 
 mod gather;
@@ -40,6 +42,7 @@ mod _native {
         gather::{Rows, stack},
         lease::{Lease, Lessor},
         memory::View,
+        prefetch::Prefetch,
         samples::{SampleKeys, add_rows, add_sample, address_of, census, get_sample, stamp_of},
     };
 

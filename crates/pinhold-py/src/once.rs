@@ -6,8 +6,8 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::error::OrRaise;
-use crate::foreign;
 use crate::value::Draft;
+use crate::{foreign, reading};
 
 pub fn get_or_put(arena: &Arena, key: &[u8], make: &Bound<'_, PyAny>) -> PyResult<View> {
     if !make.is_callable() {
@@ -15,7 +15,7 @@ pub fn get_or_put(arena: &Arena, key: &[u8], make: &Bound<'_, PyAny>) -> PyResul
             "cannot call `make`: give a function of no arguments. For a value, use setdefault.",
         ));
     }
-    if let Some(view) = arena.get(key).or_raise()? {
+    if let Some(view) = reading::get(make.py(), arena, key)? {
         return Ok(view);
     }
     let (py, mut vacancy) = (make.py(), arena.vacancy(key).or_raise()?);

@@ -3,7 +3,7 @@
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
-use pinhold::arena::{ArenaBuilder, ArenaCounters, ArenaStats, WhenFull};
+use pinhold::arena::{ArenaBuilder, ArenaCounters, ArenaStats, DiskStats, WhenFull};
 use pinhold::{Arena, ByteSize};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -19,21 +19,36 @@ pub fn open(
     options: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<Arena> {
     let mut builder = name.map_or_else(Arena::anonymous, Arena::builder);
-    let mut descriptor = None;
+    let (mut descriptor, mut disk, mut disk_size) = (None, None, None);
     for (option, value) in options.into_iter().flatten() {
         match option.extract()? {
             "fd" => descriptor = Some(value.extract::<RawFd>()?),
+            "disk" | "disk_size" if value.is_none() => {}
+            "disk" => disk = Some(noted(py, "disk", foreign::path(&value))?),
+            "disk_size" => disk_size = Some(noted(py, "disk_size", size(&value))?),
             option => {
                 let set = set(builder, option, &value).map_err(|error| in_range(&value, error));
-                builder =
-                    set.inspect_err(|error| _ = error.add_note(py, format!("in {option}=")))?;
+                builder = noted(py, option, set)?;
             }
+        }
+    }
+    match (disk, disk_size) {
+        (Some(folder), Some(size)) => builder = builder.disk(folder, size),
+        (None, None) => {}
+        _ => {
+            let message = "cannot take only one of disk= and disk_size=: give both, such as \
+                           disk=\"/nvme/train\", disk_size=\"500GiB\". To open an arena, give neither.";
+            return Err(PyValueError::new_err(message));
         }
     }
     // SAFETY: the package passes a descriptor that it owns, and closes it afterwards.
     let descriptor = descriptor.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) });
     py.detach(|| descriptor.map_or_else(|| builder.open_or_create(), |fd| builder.open_fd(fd)))
         .or_raise()
+}
+
+fn noted<T>(py: Python<'_>, option: &str, outcome: PyResult<T>) -> PyResult<T> {
+    outcome.inspect_err(|error| _ = error.add_note(py, format!("in {option}=")))
 }
 
 fn set(builder: ArenaBuilder, option: &str, value: &Bound<'_, PyAny>) -> PyResult<ArenaBuilder> {
@@ -100,5 +115,23 @@ pub fn figures<'py>(py: Python<'py>, stats: &ArenaStats) -> PyResult<Bound<'py, 
     figures.set_item("free_bytes", stats.free_bytes())?;
     figures.set_item("keyed_bytes", stats.keyed_bytes())?;
     figures.set_item("exported_bytes", stats.exported_bytes())?;
+    Ok(figures)
+}
+
+pub fn disk_figures<'py>(py: Python<'py>, disk: &DiskStats) -> PyResult<Bound<'py, PyDict>> {
+    let figures = PyDict::new(py);
+    figures.set_item("size", disk.size())?;
+    figures.set_item("capacity", disk.capacity())?;
+    figures.set_item("used_bytes", disk.used_bytes())?;
+    figures.set_item("live_bytes", disk.live_bytes())?;
+    figures.set_item("keys", disk.keys())?;
+    figures.set_item("max_keys", disk.max_keys())?;
+    figures.set_item("catalog_bytes", disk.catalog_bytes())?;
+    figures.set_item("keys_in_memory", disk.keys_in_memory())?;
+    figures.set_item("reads", disk.reads())?;
+    figures.set_item("written_bytes", disk.written_bytes())?;
+    figures.set_item("damaged", disk.damaged())?;
+    figures.set_item("uses_io_uring", disk.uses_io_uring())?;
+    figures.set_item("reads_directly", disk.reads_directly())?;
     Ok(figures)
 }

@@ -7,9 +7,10 @@ use pyo3::types::{PyBytes, PyInt, PyList};
 
 use crate::arena::Store;
 use crate::error::OrRaise;
-use crate::fill;
 use crate::memory::{Borrowed, View};
+use crate::prefetch::Prefetch;
 use crate::value::{self, Draft};
+use crate::{fill, reading};
 
 /// A stamp follows the end of a sample's pickle. `_stamp.py` says what is in it.
 const STAMP_LEN: usize = 25;
@@ -51,6 +52,10 @@ impl SampleKeys {
         self.bounds.len() - 1
     }
 
+    fn to_list(&self) -> Vec<&[u8]> {
+        self.iter().collect()
+    }
+
     /// Whether each key is in the arena, which counts that as no lookup.
     fn are_in(&self, arena: &Store) -> PyResult<Vec<bool>> {
         let arena = arena.arena()?;
@@ -80,8 +85,13 @@ pub fn get_sample<'py>(
     arena: &Store,
     key: &[u8],
     copy: Option<bool>,
+    prefetch: Option<&Prefetch>,
 ) -> PyResult<Option<(Bound<'py, PyAny>, Bound<'py, PyBytes>)>> {
-    let Some(view) = arena.arena()?.get(key).or_raise()? else { return Ok(None) };
+    let found = match prefetch.and_then(|prefetch| prefetch.take(key)) {
+        None => reading::get(py, &arena.arena()?, key)?,
+        found => found,
+    };
+    let Some(view) = found else { return Ok(None) };
     let stamp = PyBytes::new(py, stamp_of(value::pickled_part(&view, 0).unwrap_or_default()));
     Ok(Some((value::decode(&Bound::new(py, View(view))?, copy)?, stamp)))
 }

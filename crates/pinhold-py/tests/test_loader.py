@@ -5,6 +5,7 @@ import inspect
 import os
 import pickle
 import random
+import tempfile
 import time
 import traceback
 import types
@@ -59,12 +60,15 @@ def draw_dataset(chance):
     """A function that makes the dataset anew."""
     samples = Nested(draw_form(chance), chance.randint(1, 14))
     kind = chance.choice(["plain", "stream", "transformed", "subset", "partly", *["cached"] * 3])
+    has_disk = chance.random() < 0.4
     picked = np.array(chance.choices(range(len(samples)), k=9))
 
     def make():
         if kind in ("plain", "stream"):
             return samples if kind == "plain" else Stream(samples)
-        arena = pinhold.Arena(size="1MiB" if kind == "partly" else "24MiB")
+        disk = {"disk": tempfile.mkdtemp(dir=os.environ["PINHOLD_DIR"]), "disk_size": "64MiB"}
+        size = "1MiB" if kind == "partly" else "24MiB"
+        arena = pinhold.Arena(size=size, **(disk if has_disk else {}))
         transform = augment if kind == "transformed" else None
         cached = pinhold.CachedDataset(samples, arena, transform=transform)
         return data.Subset(cached, picked) if kind == "subset" else cached

@@ -8,7 +8,7 @@ macro_rules! snapshot {
     ) => {
         $(#[$about])*
         #[derive(Clone, Debug, PartialEq, Eq)]
-        pub struct $name { $($($inner)*)? $($field: $type,)* }
+        pub struct $name { $($($inner)*)? $(pub(crate) $field: $type,)* }
 
         impl $name {
             $($(#[$doc])* pub fn $field(&self) -> $type { self.$field })*

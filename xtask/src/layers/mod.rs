@@ -22,7 +22,8 @@ const LAYERS: &[&[&str]] = &[
     &["registrar"],
     &["witness"],
     &["domain"],
-    &["pool", "cache", "arena"],
+    &["pool", "cache"],
+    &["arena"],
 ];
 
 const OTHER_CRATES: [&str; 5] = ["c", "cli", "hooks", "loopback", "py"];

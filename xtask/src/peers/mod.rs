@@ -2,6 +2,7 @@
 
 mod c;
 mod cache;
+mod cgroup;
 mod chart;
 mod python;
 mod table;
@@ -23,6 +24,7 @@ const FAMILIES: &[Family] = &[
     ("cache", cache::measure),
     ("registrars", |bench| bench.rows(&mut program("registrars")?)),
     ("arena", |bench| bench.rows(&mut program("arena")?)),
+    ("disk", |bench| cgroup::with_own_memory(&mut program("disk")?, |it| bench.rows(it))),
     ("c", c::measure),
     ("python", python::measure),
 ];

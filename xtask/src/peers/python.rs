@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::Bench;
+use super::{Bench, cgroup};
 use crate::python::{self, Environment};
 use crate::{conda, host};
 
@@ -13,5 +13,7 @@ pub fn measure(bench: &mut Bench) -> Result<()> {
     bench.rows(tools.python(["peers/python/rows.py"]).env("PYTHONPATH", &site))?;
     conda::check_machine("torch")?;
     let torch = Environment::with_torch()?;
-    bench.rows(torch.python(["peers/python/loader.py"]).env("PYTHONPATH", site))
+    bench.rows(torch.python(["peers/python/loader.py"]).env("PYTHONPATH", &site))?;
+    let mut disk = torch.python(["peers/python/disk.py"]);
+    cgroup::with_own_memory(disk.env("PYTHONPATH", site), |disk| bench.rows(disk))
 }

@@ -1,6 +1,7 @@
 //! `pinhold arena`: arenas, and the values in them.
 
 mod datasets;
+mod disk;
 mod stat;
 mod values;
 
@@ -8,7 +9,7 @@ use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
 use pinhold::arena::{ArenaBuilder, WhenFull};
@@ -45,9 +46,13 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Check an arena, and exit with 0 only if every invariant holds
+    /// Check an arena and its disk, and exit with 0 only if every invariant holds
     Check { name: String },
-    /// Remove an arena; processes that have it open keep it until they end
+    /// Make all earlier puts and removals outlast a power cut
+    Flush { name: String },
+    /// Give back the disk space of replaced and removed values
+    Compact { name: String },
+    /// Remove an arena; processes that have it open keep it until they end, and its disk's folder stays
     #[command(alias = "remove")]
     Rm { name: String },
     /// Store a file under a key
@@ -87,7 +92,15 @@ struct Create {
     #[arg(long)]
     size: ByteSize,
 
-    /// What to do when it has no room
+    /// Keep every value in this folder too, and start with those that it has
+    #[arg(long, value_name = "FOLDER", requires = "disk_size")]
+    disk: Option<PathBuf>,
+
+    /// The most that the folder's files may take, such as 500GiB
+    #[arg(long, value_name = "SIZE", requires = "disk")]
+    disk_size: Option<ByteSize>,
+
+    /// What to do when it has no room, or when its disk has none
     #[arg(long, value_enum, default_value_t = Policy::Refuse)]
     when_full: Policy,
 
@@ -160,6 +173,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             open(name)?.check().with_context(|| format!("the arena {name:?} fails its check"))?;
             output::confirm(format_args!("{name}: every invariant holds"))
         }
+        Command::Flush { name } => Ok(with_disk(open(name)?)?.flush()?),
+        Command::Compact { name } => Ok(with_disk(open(name)?)?.compact()?),
         Command::Rm { name } => Ok(options.builder(name).remove()?),
         Command::Put { name, key, file } => values::put(&open(name)?, key, file.as_deref()),
         Command::Get { name, key } => values::get(&open(name)?, key),
@@ -168,6 +183,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         Command::Datasets { name, json } => datasets::list(&open(name)?, *json),
         Command::DropDataset { name, dataset } => datasets::remove(&open(name)?, dataset),
     }
+}
+
+fn with_disk(arena: Arena) -> Result<Arena> {
+    let name = arena.name().unwrap_or_default();
+    ensure!(
+        arena.disk_folder().is_some(),
+        "the arena {name:?} has no disk. Create it with --disk."
+    );
+    Ok(arena)
 }
 
 fn create(builder: ArenaBuilder, settings: &Create) -> Result<()> {
@@ -180,6 +204,9 @@ fn create(builder: ArenaBuilder, settings: &Create) -> Result<()> {
             Policy::Refuse => WhenFull::Refuse,
             Policy::Evict => WhenFull::Evict,
         });
+    if let Some((folder, size)) = settings.disk.as_ref().zip(settings.disk_size) {
+        builder = builder.disk(folder, size.bytes());
+    }
     if !settings.nodes.is_empty() {
         builder = builder.nodes(settings.nodes.iter().cloned().flatten());
     }
@@ -202,7 +229,15 @@ fn create(builder: ArenaBuilder, settings: &Create) -> Result<()> {
     };
     let arena = builder.progress(show).create()?;
     let (size, capacity) = (ByteSize::new(arena.size()), ByteSize::new(arena.capacity()));
-    output::confirm(format_args!("Created {}: {size}, with {capacity} for blocks", settings.name))
+    let disk = arena.disk_stats().map_or(String::new(), |disk| {
+        format!(
+            ", and a disk of {} that has {}",
+            ByteSize::new(disk.size()),
+            output::counted(disk.keys(), "key")
+        )
+    });
+    let name = &settings.name;
+    output::confirm(format_args!("Created {name}: {size}, with {capacity} for blocks{disk}"))
 }
 
 /// Shows what the library has to say about a new arena.

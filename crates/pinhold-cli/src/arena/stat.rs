@@ -7,6 +7,7 @@ use pinhold::arena::{ArenaStats, ClientStats, WhenFull};
 use pinhold::{Arena, ByteSize, ErrorKind};
 use serde_json::{Value, json};
 
+use super::disk;
 use crate::output::{self, counted};
 
 /// Columns of text. The first is aligned left, and the others right.
@@ -157,6 +158,7 @@ fn to_json(arena: &Arena, stats: &ArenaStats) -> Value {
         "max_clients": stats.max_clients(),
         "nodes": nodes.collect::<Value>(),
         "clients": clients.collect::<Value>(),
+        "disk": disk::to_json(arena),
     })
 }
 
@@ -166,6 +168,9 @@ fn to_text(arena: &Arena, stats: &ArenaStats) -> String {
     let traits: String =
         traits.into_iter().filter_map(|(has, words)| has.then_some(words)).collect();
     let owned = stats.clients().iter().map(ClientStats::owned_bytes).sum();
+    let some =
+        arena.disk_stats().map(|it| format!(", of which memory has {}", it.keys_in_memory()));
+    let some = some.unwrap_or_default();
     let facts = [
         ("name", format!("{} (id {:016x})", arena.name().unwrap_or_default(), arena.id())),
         (
@@ -184,13 +189,14 @@ fn to_text(arena: &Arena, stats: &ArenaStats) -> String {
         ("exported", size(stats.exported_bytes())),
         ("frozen", size(stats.frozen_bytes())),
         ("reclaimable", size(stats.idle_bytes() + stats.garbage_bytes())),
-        ("keys", format!("{}, in {}", stats.keys(), size(stats.keyed_bytes()))),
+        ("keys", format!("{}{some}, in {}", stats.keys(), size(stats.keyed_bytes()))),
         ("hits", stats.hits().to_string()),
         ("misses", stats.misses().to_string()),
         ("evictions", stats.evictions().to_string()),
         ("when full", when_full(arena).into()),
     ];
-    let facts = facts.map(|(label, fact)| format!("{label:12} {fact}")).join("\n");
+    let facts = facts.into_iter().chain(disk::facts(arena));
+    let facts = Vec::from_iter(facts.map(|(label, fact)| format!("{label:12} {fact}"))).join("\n");
 
     let unbound = if stats.is_interleaved() { "interleaved" } else { "unbound" };
     let nodes = nodes(stats).into_iter().map(|(node, total)| {

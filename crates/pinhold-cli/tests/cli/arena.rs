@@ -140,3 +140,32 @@ fn an_unbound_arena_says_so() {
         assert_says(&text(&mut folder.arena("stat a")), "unbound");
     });
 }
+
+#[test]
+fn a_disk_outlasts_its_arena_and_is_checked() {
+    let folder = Folder::new();
+    let create = || text(&mut folder.arena("create train --size 1m --disk d --disk-size 8m"));
+    assert_fails(&mut folder.arena("create train --size 1m --disk d"), 2, "--disk-size");
+    create();
+    fs::write(folder.0.path().join("value"), "x".repeat(400_000)).unwrap();
+    for key in 0..5 {
+        text(&mut folder.arena(&format!("put train {key} value")));
+    }
+    for verb in ["del train 4", "flush train", "compact train", "check train", "rm train"] {
+        text(&mut folder.arena(verb));
+    }
+    create();
+    assert_eq!(text(&mut folder.arena("keys train")), "0\n1\n2\n3\n");
+    assert_eq!(text(&mut folder.arena("get train 3")).len(), 400_000);
+    let stat = json(&mut folder.arena("stat train"));
+    assert_eq!([&stat["keys"], &stat["disk"]["reads"], &stat["disk"]["size"]], [4, 1, 8 << 20]);
+    assert_says(&text(&mut folder.arena("stat train")), "4, of which memory has 1");
+
+    let files = fs::read_dir(folder.0.path().join("d")).unwrap().map(|it| it.unwrap().path());
+    let first = files.filter(|path| path.extension() == Some("values".as_ref())).min().unwrap();
+    File::options().write(true).open(first).unwrap().write_all_at(b"y", 1000).unwrap();
+    assert_fails(&mut folder.arena("check train"), 1, "1 of its 4 values are damaged");
+    assert_fails(&mut folder.arena("get train 0"), 1, "no key");
+    text(&mut folder.arena("create plain --size 1m"));
+    assert_fails(&mut folder.arena("flush plain"), 1, "no disk");
+}

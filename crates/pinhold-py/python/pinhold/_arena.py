@@ -24,11 +24,15 @@ class Arena(Store, MutableMapping[Key, Any]):
     Values are unpickled, so share an arena only with processes that you trust.
 
     `folder`, `owner` and `lock_timeout` belong to this opening. The other options count only where
-    the arena is created, but a size must match.
+    the arena is created, but a size and a disk must match.
 
     Args:
         size: Bytes, or text such as "8GiB". All of it is reserved at once.
-        when_full: "refuse" raises MemoryError. "evict" drops what was used least recently.
+        disk: A folder that keeps every value, of which memory is then a cache. A new arena starts
+            with what an earlier one has flushed there.
+        disk_size: The most that the folder's files may take.
+        when_full: "refuse" raises MemoryError. "evict" drops what was used least recently. With a
+            disk, it applies to that.
         temporary: Whether the name is removed when the last process closes the arena.
         folder: Where the arena's file is. The default is PINHOLD_DIR, or else /dev/shm.
         mode: The permissions of the arena's file.
@@ -61,6 +65,8 @@ class Arena(Store, MutableMapping[Key, Any]):
         lock_timeout: float = 10,
         max_clients: int | None = None,
         max_views: int | None = None,
+        disk: str | os.PathLike[str] | None = None,
+        disk_size: int | str | None = None,
     ) -> Self:
         return cls._open(
             name,
@@ -74,6 +80,8 @@ class Arena(Store, MutableMapping[Key, Any]):
             lock_timeout=lock_timeout,
             max_clients=max_clients,
             max_views=max_views,
+            disk=disk,
+            disk_size=disk_size,
         )
 
     @classmethod

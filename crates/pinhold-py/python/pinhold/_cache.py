@@ -13,7 +13,7 @@ from . import _names, _plain, _stamp
 from ._arena import ABSENT, Arena
 from ._flight import turn_to_load
 from ._job import HITS, IS_STOPPED, MISSES, Job
-from ._native import Board, add_sample, census, get_sample, stamp_of
+from ._native import Board, Prefetch, add_sample, census, get_sample, stamp_of
 from ._values import Writer, unpickle
 from ._watch import Fault, Load, Verdict, Watch, as_stored
 
@@ -64,6 +64,8 @@ class Cache:
     is_full: bool = False
     full_until: float = 0.0
     warned: set[str] = field(default_factory=set)
+    # The samples of the batch that the loader is making, if it has read them from a disk.
+    fetched: Prefetch | None = None
 
     def sample(self, prefix: bytes | None, index: Any) -> Any:
         key, load = _names.key_of(prefix, index), self.dataset.__getitem__
@@ -188,7 +190,7 @@ class Cache:
         if key is None or self.job.board[IS_STOPPED]:
             return ABSENT
         try:
-            found = get_sample(self.arena, key, self.copy)
+            found = get_sample(self.arena, key, self.copy, self.fetched)
         except UNAVAILABLE as error:
             self._go_on_without(error)
             return ABSENT
@@ -226,7 +228,7 @@ class Cache:
         length = prefix.split(b"/")[-2]
         for index in _spread(int(length) if length.isdigit() else 0):
             with suppress(*UNAVAILABLE):
-                found = get_sample(self.arena, b"%b%d" % (prefix, index), self.copy)
+                found = get_sample(self.arena, b"%b%d" % (prefix, index), self.copy, None)
                 if found and not self.watch.repeat(found[0], load, index)[0]:
                     return False
         settings = _stamp.other_settings(self.dataset, self.stamp, stamp)

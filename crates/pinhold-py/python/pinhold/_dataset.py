@@ -167,16 +167,15 @@ class CachedDataset(DatasetOnceLoaded):
         self._local = None
         self._here().trust_own_samples()
 
-    def _for_batches(self) -> tuple[Cache, bytes] | None:
+    def _for_batches(self, only_reads: bool) -> tuple[Cache, bytes] | None:
         """The cache and the start of its keys, or None if samples must go through `__getitem__`."""
         kind, prefix = type(self), self._prefix()
-        if (
+        is_changed = (
             self.transform is not None
             or kind.__getitem__ is not CachedDataset.__getitem__
             or kind.__getitems__ is not CachedDataset.__getitems__
-            or self._job.board[IS_STOPPED]
-            or prefix is None
-        ):
+        )
+        if (is_changed and not only_reads) or self._job.board[IS_STOPPED] or prefix is None:
             return None
         return self._here(), prefix
 

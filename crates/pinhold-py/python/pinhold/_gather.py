@@ -45,7 +45,7 @@ class Gatherer:
             return ABSENT
         # Whatever goes wrong, the usual way then makes the batch or raises torch's own error.
         try:
-            rows = Rows.find(cache.arena, request.keys, self._was_cached)
+            rows = Rows.find(cache.arena, request.keys, self._was_cached, cache.fetched)
             self._was_cached = rows is not None
             if rows is None:
                 return ABSENT

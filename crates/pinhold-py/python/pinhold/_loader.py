@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch.utils.data
 from torch.utils.data import default_collate, get_worker_info
 
+from ._ahead import Ahead, has_disk, may_run_ahead, read_together
 from ._arena import ABSENT
 from ._channel import Channel
 from ._collate import Collate, send
@@ -51,15 +52,23 @@ def _changes(loader: DataLoader[Any]) -> dict[str, Any]:
     elif channel is None:
         # A worker has its prefetched batches and the caller's. A lone one also has the one before.
         channel = Channel(None, loader.prefetch_factor + (2 if loader.num_workers == 1 else 1))
-    is_usual = collate_fn is default_collate and loader.batch_sampler is not None
-    if is_usual and is_cached(loader.dataset):
+    dataset, batches = loader.dataset, loader.batch_sampler
+    collate = partial(_collate, channel, collate_fn) if channel else loader.collate_fn
+    reads_disk = batches is not None and has_disk(dataset)
+    if batches is not None and collate_fn is default_collate and is_cached(dataset):
         memory, gatherer = (channel, Gatherer()) if channel else _kept_for(loader)
-        return {
-            "dataset": _Indexes(),
-            "collate_fn": partial(_gather, memory, gatherer, loader.dataset),
-            "worker_init_fn": partial(_start_worker, loader.dataset, loader.worker_init_fn),
-        }
-    return {"collate_fn": partial(_collate, channel, collate_fn)} if channel else {}
+        make = partial(_gather, memory, gatherer, dataset)
+    elif reads_disk:
+        make = partial(_load_and_collate, dataset, collate)
+    else:
+        return {"collate_fn": collate}
+    is_ahead = reads_disk and not loader.num_workers and may_run_ahead(batches)
+    return {
+        "dataset": _Indexes(),
+        "batch_sampler": Ahead(batches, dataset) if is_ahead else batches,
+        "collate_fn": partial(read_together, dataset, make) if reads_disk else make,
+        "worker_init_fn": partial(_start_worker, dataset, loader.worker_init_fn),
+    }
 
 
 def _kept_for(loader: DataLoader[Any]) -> tuple[Spares, Gatherer]:
@@ -75,7 +84,7 @@ def _collate(channel: Channel, collate_fn: Callable[[Any], Any], samples: Any) -
 
 
 class _Indexes:
-    """Stands in for a cached dataset, so that `_gather` gets a batch's indexes."""
+    """Stands in for a cached dataset, so that the `collate_fn` gets a batch's indexes."""
 
     def __getitems__(self, indexes: Any) -> Any:
         return indexes
@@ -101,6 +110,10 @@ def _gather(memory: Channel | Spares, gatherer: Gatherer, dataset: Any, indexes:
         if batch is ABSENT and (collate_and_store := load_misses(request, allocate)):
             batch = make(collate_and_store)
     return make(partial(default_collate, _load(dataset, indexes))) if batch is ABSENT else batch
+
+
+def _load_and_collate(dataset: Any, collate: Callable[[Any], Any], indexes: Any) -> Any:
+    return collate(_load(dataset, indexes))
 
 
 def _load(dataset: Any, indexes: Any) -> Any:

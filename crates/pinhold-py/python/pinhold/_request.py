@@ -25,17 +25,24 @@ class Request(NamedTuple):
     indexes: list[Any]
 
 
-def is_cached(dataset: Any) -> bool:
-    """Whether this is a `CachedDataset` or a subset of one, and torch collates in its own way."""
+def cached_under(dataset: Any) -> CachedDataset | None:
+    """The `CachedDataset` that this is, or that this is a subset of."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    return isinstance(dataset, CachedDataset) and all(
-        map(is_torchs, default_collate_fn_map.values())
-    )
+    return dataset if isinstance(dataset, CachedDataset) else None
 
 
-def request_for(dataset: Any, indexes: Any) -> Request | None:
-    """Gives None if the samples must go through `__getitem__`, which raises any error itself."""
+def is_cached(dataset: Any) -> bool:
+    """Whether this is a `CachedDataset` or a subset of one, and torch collates in its own way."""
+    is_usual = all(map(is_torchs, default_collate_fn_map.values()))
+    return is_usual and cached_under(dataset) is not None
+
+
+def request_for(dataset: Any, indexes: Any, only_reads: bool = False) -> Request | None:
+    """Gives None if the samples must go through `__getitem__`, which raises any error itself.
+
+    With `only_reads`, the caller will let them, and only wants their keys.
+    """
     # An iterator could be read only once.
     if not isinstance(indexes, list | tuple | np.ndarray):
         return None
@@ -45,7 +52,8 @@ def request_for(dataset: Any, indexes: Any) -> Request | None:
         numbers = indexes = indexes if type(indexes) is list else list(indexes)
         if type(indexes[0]) is not int:
             numbers = [each.item() if _is_integer(each) else each for each in indexes]
-        if (found := dataset._for_batches()) and (keys := SampleKeys.of(found[1], numbers)):
+        found = dataset._for_batches(only_reads)
+        if found and (keys := SampleKeys.of(found[1], numbers)):
             return Request(found[0], found[1], keys, numbers, indexes)
     return None
 

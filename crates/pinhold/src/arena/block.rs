@@ -93,6 +93,12 @@ impl Block {
         ticket
     }
 
+    /// Gives up the bytes from `len` on. They are freed with the rest.
+    #[cfg(feature = "disk")]
+    pub(super) fn shorten(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
     /// Ends this `Block` without freeing its bytes.
     pub(super) fn disown(self) {
         let this = ManuallyDrop::new(self);

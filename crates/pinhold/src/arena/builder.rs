@@ -9,8 +9,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use super::file::{Attendance, Draft, Name, Placement, failed, folder, list, read_geometry};
-use super::format::{Geometry, MAX_HAZARDS, MAX_SEATS, MAX_SIZE, MAX_SUB_POOLS, MIN_SIZE, flag};
+use super::disk::{self, DiskOptions};
+use super::file::{
+    Attendance, Draft, Name, Placement, failed, folder, is_of_an_earlier_boot, list, read_geometry,
+};
+use super::format::{
+    Geometry, MAX_HAZARDS, MAX_SEATS, MAX_SIZE, MAX_SUB_POOLS, MIN_SIZE, PAGE, flag,
+};
 use super::opened::{Arena, WhenFull};
 use super::process::Opening;
 use super::shared::Segment;
@@ -25,7 +30,7 @@ const GRAIN: usize = 64 << 10;
 /// How to open or create an arena. [`Arena::builder`] and [`Arena::anonymous`] start one.
 ///
 /// The folder, the owner, the client id and the lock timeout are this opening's own. All other
-/// settings count only for the process that creates the arena, but a size must match.
+/// settings count only for the process that creates the arena, but a size and a disk must match.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ArenaBuilder {
@@ -47,6 +52,7 @@ pub struct ArenaBuilder {
     claim_timeout: Duration,
     quarantine: Duration,
     progress: Option<Arc<Reporter>>,
+    disk: Option<DiskOptions>,
 }
 
 /// The program's function for [`ArenaBuilder::progress`]. A panic in it leaves the builder as it was.
@@ -114,6 +120,7 @@ impl ArenaBuilder {
             claim_timeout: Duration::from_secs(300),
             quarantine: Duration::from_secs(30),
             progress: None,
+            disk: None,
         }
     }
 
@@ -121,6 +128,27 @@ impl ArenaBuilder {
     /// a huge page, and all reserved at once.
     pub fn size(self, bytes: usize) -> Self {
         Self { size: Some(bytes), ..self }
+    }
+
+    /// Keeps every value in files under `folder`, of at most `max_bytes` together: from 1 MiB to
+    /// 8 TiB. Memory is then a cache of them, and [`when_full`](Self::when_full) applies to the disk.
+    ///
+    /// The folder is made if need be. If an earlier arena has used it, the new one starts with all
+    /// that was [flushed](Arena::flush). Whoever opens the arena gets its disk too.
+    ///
+    /// ```
+    /// # let folder = tempfile::tempdir()?;
+    /// let builder = pinhold::Arena::anonymous().size(4 << 20).disk(folder.path(), 1 << 30);
+    /// let arena = builder.create()?;
+    /// arena.put("sample/7", b"pixels")?;
+    /// arena.flush()?;
+    /// drop(arena);
+    /// assert_eq!(builder.create()?.get("sample/7")?.as_deref(), Some(&b"pixels"[..]));
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    #[cfg(feature = "disk")]
+    pub fn disk(self, folder: impl Into<PathBuf>, max_bytes: usize) -> Self {
+        Self { disk: Some(DiskOptions::new(folder.into(), max_bytes)), ..self }
     }
 
     /// The folder of the arena's file. The default is `PINHOLD_DIR`, or else `/dev/shm`.
@@ -226,13 +254,13 @@ impl ArenaBuilder {
         let geometry = self.read_geometry(&file, "the descriptor")?;
         // The caller's open file may have locks, which a mapping of it would keep alive.
         let file = shm::reopen(&file).map_err(|cause| failed("open the descriptor", &cause))?;
-        self.join(file, geometry, None)
+        self.with_its_disk(self.join(file, geometry, None)?)
     }
 
     /// Creates the arena, and fails with [`ErrorKind::AlreadyExists`] if its name is taken.
     pub fn create(&self) -> Result<Arena> {
-        // The arena is opened only to learn whether it exists, so its size does not matter.
-        let any = Self { size: None, ..self.clone() };
+        // The arena is opened only to learn whether it exists, so its settings do not matter.
+        let any = Self { size: None, disk: None, ..self.clone() };
         self.create_unless(|name| {
             let Some(_) = any.open_named(name)? else { return Ok(None) };
             let message = format!("cannot create {name}: it exists. Open it, or remove it first.");
@@ -260,6 +288,13 @@ impl ArenaBuilder {
 
     fn read_geometry(&self, file: &File, what: &str) -> Result<Geometry> {
         let geometry = read_geometry(file, what)?;
+        if is_of_an_earlier_boot(&geometry) {
+            let message = format!(
+                "cannot open {what}: its file is from before a reboot, which may have torn it. \
+                 Remove it and create it again. To keep values across reboots, give it a `disk`."
+            );
+            return Err(Error::new(ErrorKind::Corrupt, message));
+        }
         match self.size {
             Some(size) if size != geometry.asked && size != geometry.size => {
                 Err(Error::invalid(format!(
@@ -289,7 +324,7 @@ impl ArenaBuilder {
             let geometry = self.read_geometry(&file, &what)?;
             let arena = self.join(file, geometry, Some(name.clone()));
             drop(attendance);
-            return arena.map(Some);
+            return self.with_its_disk(arena?).map(Some);
         }
         Ok(None)
     }
@@ -299,7 +334,9 @@ impl ArenaBuilder {
             return self.build(None);
         }
         let name = self.name()?;
-        if let Some(arena) = find(&name)? {
+        if !self.rebuilds(&name)
+            && let Some(arena) = find(&name)?
+        {
             return Ok(arena);
         }
         if self.size.is_none() {
@@ -314,6 +351,9 @@ impl ArenaBuilder {
         }
         let _hush = Hush::new();
         let _turn = name.take_turn(self.mode, self.owner)?;
+        if self.rebuilds(&name) {
+            name.remove(self.owner)?;
+        }
         if let Some(arena) = find(&name)? {
             return Ok(arena);
         }
@@ -323,16 +363,36 @@ impl ArenaBuilder {
         Ok(arena)
     }
 
+    /// Whether the name has an arena from before a reboot, whose values a disk can give back.
+    fn rebuilds(&self, name: &Name) -> bool {
+        let geometry = || read_geometry(&name.open(self.owner).ok()??, "").ok();
+        self.disk.is_some()
+            && self.size.is_some()
+            && geometry().is_some_and(|it| it.has(flag::DISK) && is_of_an_earlier_boot(&it))
+    }
+
+    fn with_its_disk(&self, arena: Arena) -> Result<Arena> {
+        let arena = if arena.geometry().has(flag::DISK) { disk::attach(arena)? } else { arena };
+        self.disk.iter().try_for_each(|disk| disk.agree_with(&arena)).map(|()| arena)
+    }
+
     fn build(&self, name: Option<&Name>) -> Result<Arena> {
         let placement = self.placement()?;
         let draft = Draft::new(name, self.mode, self.huge_pages)?;
         let transparent = self.huge_pages.then(|| placement::huge_pages().size);
-        let geometry =
-            self.geometry(placement.nodes.len(), draft.huge_page_size().or(transparent))?;
+        let huge_page = draft.huge_page_size().or(transparent);
+        // A wrong setting is reported before a disk's folder is made.
+        let size = self.geometry(placement.nodes.len(), huge_page, 0)?.size;
+        let disk = self.disk.as_ref().map(|disk| disk.claim(self.mode, self.owner)).transpose()?;
+        let annex = disk.as_ref().map_or(0, |disk| disk.annex_len(size));
+        let geometry = self.geometry(placement.nodes.len(), huge_page, annex)?;
         let report = |done| self.progress.iter().for_each(|report| report.0(done, geometry.size));
         let file = draft.build(geometry, &placement, report)?;
         let geometry = read_geometry(&file, "the new arena")?;
-        self.join(file, geometry, name.cloned())
+        let arena = self.join(file, geometry, name.cloned())?;
+        let Some(disk) = disk else { return Ok(arena) };
+        let lasting = name.filter(|_| !self.temporary).map(Name::path);
+        disk.found(arena, self.when_full == WhenFull::Evict, lasting)
     }
 
     fn join(&self, file: File, geometry: Geometry, name: Option<Name>) -> Result<Arena> {
@@ -358,7 +418,13 @@ impl ArenaBuilder {
         Ok(Placement { nodes, interleave: self.interleave })
     }
 
-    pub(super) fn geometry(&self, nodes: usize, huge_page: Option<usize>) -> Result<Geometry> {
+    /// `annex` is the length of the disk's tables, or 0.
+    pub(super) fn geometry(
+        &self,
+        nodes: usize,
+        huge_page: Option<usize>,
+        annex: usize,
+    ) -> Result<Geometry> {
         let (least, most) = (ByteSize(MIN_SIZE), ByteSize(MAX_SIZE));
         let asked =
             self.size.filter(|size| (least.0..=most.0).contains(size)).ok_or_else(|| {
@@ -388,7 +454,8 @@ impl ArenaBuilder {
             id: RandomState::new().hash_one((SystemTime::now(), std::process::id())),
             flags: flag_if(self.when_full == WhenFull::Evict, flag::EVICT)
                 | flag_if(self.temporary && self.name.is_some(), flag::TEMPORARY)
-                | flag_if(huge_page.is_some(), flag::HUGE_PAGES),
+                | flag_if(huge_page.is_some(), flag::HUGE_PAGES)
+                | flag_if(annex > 0, flag::DISK | flag::EVICT),
             size,
             asked,
             seats: count("max_clients", self.max_clients, seats, MAX_SEATS)?,
@@ -399,8 +466,10 @@ impl ArenaBuilder {
             stride: 0,
             claim_timeout_ms: millis(self.claim_timeout),
             quarantine_ms: millis(self.quarantine),
+            boot: None,
         };
-        geometry.payload = geometry.tables().end.next_multiple_of(grain);
+        geometry.payload =
+            (geometry.tables().end.next_multiple_of(PAGE) + annex).next_multiple_of(grain);
         geometry.stride =
             size.saturating_sub(geometry.payload) / geometry.sub_pools / grain * grain;
         if !geometry.is_sound() {

@@ -12,6 +12,8 @@ impl Arena {
     /// What a killed client left half done is finished first, as any client would. The check holds
     /// locks for about a millisecond at a time. If others write in between, it passes over what they
     /// changed behind it, and does not verify the count of keys.
+    ///
+    /// If the arena has a disk, this reads all of that too, and verifies each value.
     pub fn check(&self) -> Result<()> {
         let client = self.member().client()?;
         let within = |part: String| {
@@ -28,7 +30,8 @@ impl Arena {
             let checked = check_sub_pool(client, index, &mut pace, &mut inventory);
             checked.map_err(within(format!("sub-pool {index}")))?;
         }
-        inventory.check_keys(client, &mut pace).map_err(within("the keys".into()))
+        inventory.check_keys(client, &mut pace).map_err(within("the keys".into()))?;
+        self.disk.as_ref().map_or(Ok(()), |disk| disk.check())
     }
 }
 

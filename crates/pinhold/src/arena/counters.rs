@@ -12,7 +12,7 @@ snapshot! {
         hits: u64,
         /// How many times `get` has found none.
         misses: u64,
-        /// How many values were evicted.
+        /// How many values were evicted. In an arena with a disk, that is from the disk.
         evictions: u64,
     }
 }
@@ -32,7 +32,8 @@ impl Arena {
             hits = hits.wrapping_add(lookups.hits.get());
             misses = misses.wrapping_add(lookups.misses.get());
         }
-        let (keys, evictions) = (header.writer.entries.get(), header.writer.evictions.get());
-        ArenaCounters { keys: keys as usize, hits, misses, evictions }
+        let in_memory = || (header.writer.entries.get() as usize, header.writer.evictions.get());
+        let (keys, evictions) = self.disk.as_ref().map_or_else(in_memory, |disk| disk.counts());
+        ArenaCounters { keys, hits, misses, evictions }
     }
 }

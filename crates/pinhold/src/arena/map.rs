@@ -2,11 +2,12 @@
 
 use std::mem::ManuallyDrop;
 
+use super::backing::{Backing, Listing};
 use super::block::Block;
-use super::keys::{Found, LockedKeys, MAX_KEY_LEN, check_key};
+use super::keys::{Entry, Found, LockedKeys, MAX_KEY_LEN, check_key};
 use super::opened::Arena;
 use super::process::{ClientThread, outlast_fork};
-use super::shared::{Client, Patience};
+use super::shared::{Client, Patience, Trial};
 use super::store::{Terms, after_change};
 use super::view::View;
 use crate::{Rejected, Result};
@@ -15,7 +16,8 @@ impl Arena {
     /// The length of the longest key, in bytes.
     pub const MAX_KEY_LEN: usize = MAX_KEY_LEN;
 
-    /// The value of a key, with no copy, no lock and no system call.
+    /// The value of a key, with no copy, no lock and no system call. If only the arena's disk has
+    /// the value, this reads it into memory.
     #[inline]
     pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<View>> {
         self.get_bytes(key.as_ref())
@@ -25,9 +27,55 @@ impl Arena {
         check_key(key)?;
         self.member().with_thread(|client, thread| {
             let found = client.find(key, |line| thread.protect(client, line))?;
+            if let (None, Some(disk)) = (&found, &self.disk) {
+                let view = read_one(&**disk, key)?;
+                thread.count_lookup(client, view.is_some());
+                return Ok(view);
+            }
             thread.count_lookup(client, found.is_some());
             found.map(|found| self.view_of(client, thread, found)).transpose()
         })
+    }
+
+    /// As [`Arena::get`], but a value that only the disk has is `None`, which counts as no miss. It
+    /// serves the Python package, which must not wait for a disk with the GIL, and is not promised.
+    #[doc(hidden)]
+    pub fn get_from_memory(&self, key: &[u8]) -> Result<Option<View>> {
+        check_key(key)?;
+        self.member().with_thread(|client, thread| {
+            let found = client.segment.find(key, |line| thread.protect(client, line))?;
+            let found = found.inspect(|_| thread.count_lookup(client, true));
+            found.map(|found| self.view_of(client, thread, found)).transpose()
+        })
+    }
+
+    /// A lookup in memory alone, which counts as neither a hit nor a miss.
+    pub(super) fn find_in_memory(&self, key: &[u8]) -> Result<Option<View>> {
+        self.member().with_thread(|client, thread| {
+            let found = client.segment.find(key, |line| thread.protect(client, line))?;
+            found.map(|found| self.view_of(client, thread, found)).transpose()
+        })
+    }
+
+    /// Runs `store`, with the terms for it, and returns a view of the value if it was stored in
+    /// memory. The hazard comes first, because the value may be evicted or removed at once.
+    pub(super) fn store_and_view(
+        &self,
+        is_current: Option<&dyn Fn() -> bool>,
+        store: impl FnOnce(Terms<'_>) -> Result<bool>,
+    ) -> Result<Option<View>> {
+        let (member, mut held) = (self.member(), None);
+        let mut preview = |entry: &Entry<'_>| {
+            let hazard = member.with_thread(|client, thread| thread.protect(client, entry.line));
+            held = Some((entry.line, Trial(hazard?)));
+            Ok(())
+        };
+        let is_current = is_current.map(|it| it as _);
+        let is_stored =
+            store(Terms { preview: Some(&mut preview), is_current, ..Terms::default() })?;
+        let Some((line, trial)) = held.filter(|_| is_stored) else { return Ok(None) };
+        let found = (Entry::at(&member.segment, line)?, trial);
+        member.with_thread(|client, thread| self.view_of(client, thread, found)).map(Some)
     }
 
     /// Turns the hazard on an entry into a view of its value, which is a use of the entry.
@@ -52,10 +100,19 @@ impl Arena {
 
     /// Whether a key has a value. It counts as neither a hit, a miss nor a use.
     pub fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool> {
+        self.value_len(key).map(|len| len.is_some())
+    }
+
+    /// The length of a key's value. It counts as neither a hit, a miss nor a use, and reads no disk.
+    pub fn value_len(&self, key: impl AsRef<[u8]>) -> Result<Option<usize>> {
         let key = key.as_ref();
         check_key(key)?;
+        if let Some(disk) = &self.disk {
+            return disk.value_len(key);
+        }
         self.member().with_thread(|client, thread| {
-            Ok(client.find(key, |line| thread.protect(client, line))?.is_some())
+            let found = client.find(key, |line| thread.protect(client, line))?;
+            Ok(found.map(|(entry, _)| entry.value.len()))
         })
     }
 
@@ -101,6 +158,9 @@ impl Arena {
     /// It is not called `remove` because [`Arena::remove`] removes a whole arena.
     pub fn remove_key(&self, key: impl AsRef<[u8]>) -> Result<bool> {
         check_key(key.as_ref())?;
+        if let Some(disk) = &self.disk {
+            return disk.remove(key.as_ref());
+        }
         let writer = self.lock_keys()?;
         let Some((slot, entry)) = writer.lookup(key.as_ref())? else { return Ok(false) };
         writer.unlink(slot, &entry);
@@ -110,6 +170,10 @@ impl Arena {
 
     /// Removes every key, a few hundred at a time. Keys that are stored meanwhile may stay.
     pub fn clear(&self) -> Result<()> {
+        if let Some(disk) = &self.disk {
+            self.keys().try_for_each(|key| disk.remove(&key?).map(drop))?;
+            return disk.compact();
+        }
         let mut cursor = Some(0);
         while let Some(at) = cursor {
             let writer = self.lock_keys()?;
@@ -121,6 +185,9 @@ impl Arena {
 
     /// How many keys have a value.
     pub fn key_count(&self) -> Result<usize> {
+        if let Some(disk) = &self.disk {
+            return disk.key_count();
+        }
         let keys = &self.member().segment.header().writer;
         // A writer that died may have left the count one off.
         let _locked = (keys.lock.get() != 0).then(|| self.lock_keys()).transpose()?;
@@ -130,14 +197,23 @@ impl Arena {
     /// The keys, in no order. Each that is there throughout comes exactly once; those that are
     /// stored or removed meanwhile come once or not at all.
     pub fn keys(&self) -> Keys {
-        Keys { arena: self.clone(), cursor: Some(0), ready: Vec::new() }
+        let listing = self.disk.as_ref().map(|disk| disk.listing());
+        Keys { arena: self.clone(), listing, cursor: Some(0), ready: Vec::new() }
     }
+}
+
+#[cold]
+pub(super) fn read_one(disk: &dyn Backing, key: &[u8]) -> Result<Option<View>> {
+    let mut view = [None];
+    disk.read(&[key], &mut view).map(|()| view[0].take())
 }
 
 /// The iterator of [`Arena::keys`]. It holds no lock between steps, and ends after an error.
 #[derive(Debug)]
 pub struct Keys {
     arena: Arena,
+    /// The walk over the disk's keys, which has a cursor of its own.
+    listing: Option<Box<dyn Listing>>,
     cursor: Option<u64>,
     ready: Vec<Vec<u8>>,
 }
@@ -148,9 +224,12 @@ impl Iterator for Keys {
     fn next(&mut self) -> Option<Self::Item> {
         while self.ready.is_empty() {
             let (at, mut keys) = (self.cursor.take()?, Vec::new());
-            let scan =
-                |writer: LockedKeys<'_>| writer.scan(at, |_, entry| keys.push(entry.key.to_vec()));
-            match self.arena.lock_keys().and_then(scan) {
+            let next = match &mut self.listing {
+                Some(listing) => listing.step(&mut keys).map(|has_more| has_more.then_some(0)),
+                None => (self.arena.lock_keys())
+                    .and_then(|writer| writer.scan(at, |_, entry| keys.push(entry.key.to_vec()))),
+            };
+            match next {
                 Ok(cursor) => (self.cursor, self.ready) = (cursor, keys),
                 Err(error) => return Some(Err(error)),
             }

@@ -38,26 +38,33 @@ mod room;
 mod process;
 
 mod handle;
-mod opened;
 
 mod view;
 
+mod backing;
 mod block;
+
+mod opened;
 
 mod transfer;
 
 mod store;
 
 mod attach;
-mod builder;
 mod check;
 mod counters;
 mod map;
 
+#[cfg(feature = "disk")]
+mod disk;
+#[cfg(not(feature = "disk"))]
+#[path = "no_disk.rs"]
+mod disk;
 mod sparing;
 mod stats;
 
 mod batch;
+mod builder;
 mod maker;
 
 mod once;
@@ -70,6 +77,7 @@ mod loom_tests;
 mod pause_tests;
 
 pub use attach::{Attachment, DeviceBytes};
+pub use backing::DiskStats;
 pub use block::Block;
 pub use builder::ArenaBuilder;
 pub use counters::ArenaCounters;

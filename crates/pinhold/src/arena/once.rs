@@ -1,10 +1,11 @@
 //! Making a missing value once, however many threads and processes miss it at the same time.
 
 use super::block::Block;
-use super::keys::{Entry, check_key};
+use super::keys::check_key;
 use super::maker::{Maker, wait_unless_circular};
+use super::map::read_one;
 use super::opened::Arena;
-use super::shared::{Pledged, Trial, Vigil};
+use super::shared::{Pledged, Vigil};
 use super::store::Terms;
 use super::view::View;
 use crate::{Error, Result};
@@ -119,10 +120,10 @@ impl Vacancy<'_> {
 
     /// A lookup that counts as neither a hit nor a miss.
     fn find(&self) -> Result<Option<View>> {
-        self.arena.member().with_thread(|client, thread| {
-            let found = client.segment.find(self.key, |line| thread.protect(client, line))?;
-            found.map(|found| self.arena.view_of(client, thread, found)).transpose()
-        })
+        match (self.arena.find_in_memory(self.key)?, &self.arena.disk) {
+            (None, Some(disk)) => read_one(&**disk, self.key),
+            (found, _) => Ok(found),
+        }
     }
 
     /// Stores a copy of `value` unless the key has one by now, and returns the key's value.
@@ -130,8 +131,12 @@ impl Vacancy<'_> {
         self.fill(|terms| self.arena.store_copy(self.key, value, terms))
     }
 
-    /// The same with no copy.
+    /// The same with no copy, unless the arena has a disk.
     pub fn publish(self, block: Block) -> Result<View> {
+        if self.arena.disk.is_some() {
+            self.arena.place_of(&block)?;
+            return self.put_and_freeze(block);
+        }
         let mut block = Some(block);
         self.fill(|terms| {
             let own = block.as_ref().expect("it is kept until it is stored");
@@ -142,26 +147,25 @@ impl Vacancy<'_> {
 
     /// Calls `store`, with the terms for it, until it stores or a value is found.
     fn fill(&self, mut store: impl FnMut(Terms<'_>) -> Result<bool>) -> Result<View> {
-        let member = self.arena.member();
         loop {
             // A value that came while this one was made must not cost room for a second.
             if let Some(view) = self.find()? {
                 return Ok(view);
             }
-            // The hazard comes first, because the value may be evicted or removed at once.
-            let mut held = None;
-            let mut preview = |entry: &Entry<'_>| {
-                let hazard =
-                    member.with_thread(|client, thread| thread.protect(client, entry.line));
-                held = Some((entry.line, Trial(hazard?)));
-                Ok(())
-            };
-            let is_stored = store(Terms { preview: Some(&mut preview), ..Terms::default() })?;
-            if let Some((line, trial)) = held.filter(|_| is_stored) {
-                let found = (Entry::at(&member.segment, line)?, trial);
-                return member
-                    .with_thread(|client, thread| self.arena.view_of(client, thread, found));
+            // A value that went to a disk gives no view here, and is found in the next turn.
+            if let Some(view) = self.arena.store_and_view(None, &mut store)? {
+                return Ok(view);
             }
         }
+    }
+
+    /// Writes a block to the disk. The block itself is the view, since there may be no room for two.
+    fn put_and_freeze(self, block: Block) -> Result<View> {
+        while !self.arena.store_copy(self.key, &block, Terms::default())? {
+            if let Some(view) = self.find()? {
+                return Ok(view);
+            }
+        }
+        Ok(block.freeze()?)
     }
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::backing::{Backing, DiskStats};
 use super::file::Name;
 use super::format::{Geometry, flag};
 use super::process::{Member, Opening};
@@ -31,6 +32,8 @@ pub enum WhenFull {
 #[derive(Clone)]
 pub struct Arena {
     pub(super) member: NonNull<Member>,
+    /// It is dropped before the opening, so that the folder is free once the name has gone.
+    pub(super) disk: Option<Arc<dyn Backing>>,
     _opening: Arc<Opening>,
 }
 
@@ -41,7 +44,7 @@ unsafe impl Sync for Arena {}
 
 impl Arena {
     pub(super) fn new(opening: Opening) -> Self {
-        Self { member: opening.0, _opening: Arc::new(opening) }
+        Self { member: opening.0, disk: None, _opening: Arc::new(opening) }
     }
 
     #[inline(always)]
@@ -81,14 +84,32 @@ impl Arena {
         self.geometry().size - self.geometry().payload
     }
 
+    /// Whether memory evicts, as it always does above a disk.
     #[inline]
     pub(super) fn evicts(&self) -> bool {
         self.geometry().has(flag::EVICT)
     }
 
-    /// What it does when it has no room.
+    /// What it does when it has no room or, if it has a disk, when that has none.
     pub fn when_full(&self) -> WhenFull {
-        if self.evicts() { WhenFull::Evict } else { WhenFull::Refuse }
+        let evicts = self.disk.as_ref().map_or(self.evicts(), |disk| disk.evicts());
+        if evicts { WhenFull::Evict } else { WhenFull::Refuse }
+    }
+
+    /// The absolute path of its disk's folder, if it has a disk.
+    pub fn disk_folder(&self) -> Option<&Path> {
+        self.disk.as_ref().map(|disk| disk.folder())
+    }
+
+    /// The counts of its disk, if it has one. They take no lock and constant time.
+    pub fn disk_stats(&self) -> Option<DiskStats> {
+        self.disk.as_ref().map(|disk| disk.stats())
+    }
+
+    /// Makes all earlier puts and removals, by any client, outlast a power cut. Without a disk
+    /// nothing outlasts one, and this does nothing.
+    pub fn flush(&self) -> Result<()> {
+        self.disk.as_ref().map_or(Ok(()), |disk| disk.flush())
     }
 
     /// Where this client has it mapped for writing.
@@ -114,6 +135,12 @@ impl Arena {
     /// by itself before it fails.
     pub fn reclaim(&self) -> Result<()> {
         self.member().client()?.reclaim(Patience::Full)
+    }
+
+    /// Gives the file system back the space of the disk's segments that are mostly garbage. A put
+    /// does such work by itself once the disk needs the room. Without a disk this does nothing.
+    pub fn compact(&self) -> Result<()> {
+        self.disk.as_ref().map_or(Ok(()), |disk| disk.compact())
     }
 }
 

@@ -33,7 +33,9 @@ impl Sparing<'_> {
 
     /// As [`Arena::alloc`].
     pub fn alloc(&self, len: usize) -> Result<Block> {
-        let purpose = Purpose { spared: Some(self.prefix), ..Purpose::default() };
+        // Above a disk, what memory evicts is not lost.
+        let spared = self.arena.disk.is_none().then_some(self.prefix);
+        let purpose = Purpose { spared, ..Purpose::default() };
         self.arena.alloc_for(self.arena.shape(len, LINE)?, &purpose)
     }
 

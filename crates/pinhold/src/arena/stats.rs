@@ -257,7 +257,7 @@ impl<'a> Count<'a> {
         let count = match state.kind() {
             Kind::Exported => &mut stats.exported_bytes,
             Kind::Frozen => &mut stats.frozen_bytes,
-            Kind::Keyed | Kind::Index => &mut stats.keyed_bytes,
+            Kind::Keyed | Kind::Index | Kind::Catalog => &mut stats.keyed_bytes,
             _ => match self.by_seat.get(&id.seat()).filter(|(seated, _)| seated.owns() == state) {
                 Some(&(_, place)) if self.idle.contains(&spot.offset) => {
                     &mut stats.clients[place].idle_bytes

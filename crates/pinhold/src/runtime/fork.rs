@@ -64,8 +64,8 @@ extern "C" fn in_child() {
     super::thread::forget_after_fork();
 }
 
-/// A static that starts afresh in a forked child, where the parent's may be locked by a thread
-/// that no longer exists. Values are never dropped.
+/// A value that starts afresh in a forked child, where the parent's may be locked by a thread
+/// that no longer exists. A child never drops its parent's value.
 pub(crate) struct PerProcess<T>(AtomicPtr<(Generation, T)>, fn() -> T);
 
 impl<T: Default + Send + Sync + 'static> PerProcess<T> {
@@ -81,16 +81,16 @@ impl<T: Send + Sync + 'static> PerProcess<T> {
     }
 
     /// Like [`Self::get`], but a child keeps its parent's value. The value must have no lock.
-    pub(crate) fn get_or_inherit(&self) -> &'static T {
-        // SAFETY: a published value is never freed. Acquire: as in `get`.
+    pub(crate) fn get_or_inherit(&self) -> &T {
+        // SAFETY: a published value lives as long as `self`. Acquire: as in `get`.
         unsafe { self.0.load(Acquire).as_ref() }.map_or_else(|| self.get(), |(_, value)| value)
     }
 
-    pub(crate) fn get(&self) -> &'static T {
+    pub(crate) fn get(&self) -> &T {
         loop {
             // Acquire: pairs with the exchange below, which publishes the value.
             let seen = self.0.load(Acquire);
-            // SAFETY: a published value is never freed.
+            // SAFETY: a published value lives as long as `self`.
             match unsafe { seen.as_ref() } {
                 Some((made_in, value)) if made_in.is_current() => return value,
                 _ => {}
@@ -99,6 +99,18 @@ impl<T: Send + Sync + 'static> PerProcess<T> {
             if self.0.compare_exchange(seen, fresh, Release, Relaxed).is_err() {
                 // SAFETY: it came from `Box::into_raw` above, and was never shared.
                 drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        let last = *self.0.get_mut();
+        // SAFETY: the pointer is null or came from a box, and nothing borrows the value any more.
+        unsafe {
+            if last.as_ref().is_some_and(|(made_in, _)| made_in.is_current()) {
+                drop(Box::from_raw(last));
             }
         }
     }

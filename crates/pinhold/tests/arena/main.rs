@@ -5,6 +5,8 @@ mod blocks;
 mod clients;
 mod damage;
 mod devices;
+#[cfg(feature = "disk")]
+mod disk;
 mod eviction;
 mod example;
 mod files;
@@ -16,6 +18,7 @@ mod kills;
 mod makers;
 mod making;
 mod model;
+mod reboots;
 mod script;
 mod space;
 mod support;

@@ -8,8 +8,8 @@ use crate::test::Run;
 use crate::{cargo, host};
 
 /// With the number of inputs that each takes in a few seconds.
-const TARGETS: [(&str, u32); 4] =
-    [("arena", 1000), ("handle", 10_000), ("settings", 20_000), ("size", 100_000)];
+const TARGETS: [(&str, u32); 5] =
+    [("arena", 1000), ("disk", 500), ("handle", 10_000), ("settings", 20_000), ("size", 100_000)];
 
 pub fn targets(run: &mut Run) -> Result<()> {
     if host::find_program("c++").is_none() {

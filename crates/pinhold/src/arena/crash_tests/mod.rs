@@ -19,7 +19,7 @@ static FUSE: AtomicU64 = AtomicU64::new(0);
 /// The signal that this process gets when its writes are used up.
 static SIGNAL: AtomicI32 = AtomicI32::new(0);
 
-/// Runs before every write to an arena's metadata.
+/// Runs before every write to an arena's metadata, and before every change to a disk's files.
 #[inline]
 pub(super) fn step() {
     // Relaxed: only a victim ever sets them, and they publish nothing.
@@ -31,22 +31,22 @@ pub(super) fn step() {
 
 /// Marks the point in a victim from which its writes are counted.
 #[derive(Clone, Copy)]
-struct Fuse(u64);
+pub(super) struct Fuse(u64);
 
 impl Fuse {
-    fn light(self) {
+    pub(super) fn light(self) {
         FUSE.store(self.0 + 1, Relaxed);
     }
 }
 
 /// Runs `victim` in a child that is killed after `writes` writes, and says whether it was. Either
 /// way the child leaves nothing in order.
-fn is_killed(writes: u64, victim: impl FnOnce(Fuse)) -> bool {
+pub(super) fn is_killed(writes: u64, victim: impl FnOnce(Fuse)) -> bool {
     is_signalled(libc::SIGKILL, writes, victim, || {})
 }
 
 /// Runs `victim` as `is_killed` does, with any signal. A stopped child goes on after `meanwhile`.
-fn is_signalled(
+pub(super) fn is_signalled(
     signal: libc::c_int,
     writes: u64,
     victim: impl FnOnce(Fuse),

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use super::name::Name;
-use super::open::failed;
+use super::open::{failed, this_boot};
 use super::pages::Slices;
 use super::reserve::{check_folder, check_length, check_memory, check_node, more_room, no_room};
 use crate::arena::format::{ClientId, Geometry, NO_NODE, flag};
@@ -93,8 +93,13 @@ impl<'a> Draft<'a> {
             shm::seal_size(&self.file).map_err(cannot)?;
         }
 
+        geometry.boot = (!self.is_in_memory()).then(this_boot).flatten();
         lay_out(&segment, geometry, nodes)?;
         Ok(self.file)
+    }
+
+    fn is_in_memory(&self) -> bool {
+        self.space.is_tmpfs || self.space.is_hugetlbfs
     }
 
     fn make_pages(&self, segment: &Segment, progress: impl Fn(usize)) -> Result<()> {
@@ -130,8 +135,12 @@ impl<'a> Draft<'a> {
         let transparent = is_transparent.then(|| placement::huge_pages().size);
         let slices = Slices::new(size, self.huge_page_size().or(transparent));
         // On a disk, `fallocate` makes no pages, and a fault would make one to write back.
-        let is_in_memory = self.space.is_tmpfs || self.space.is_hugetlbfs;
-        slices.make(if is_in_memory { slices.helpers() } else { 0 }, own, helped, progress)?;
+        slices.make(
+            if self.is_in_memory() { slices.helpers() } else { 0 },
+            own,
+            helped,
+            progress,
+        )?;
         if is_transparent {
             mapping.collapse(0..size).map_err(|cause| no_huge_pages(&cause))?;
         }
@@ -152,7 +161,7 @@ impl<'a> Draft<'a> {
         };
         let node_of = |index: usize| nodes[index * nodes.len() / segment.geometry.sub_pools];
         let sub_pools = 0..geometry.sub_pools;
-        let placed = if !self.space.is_tmpfs && !self.space.is_hugetlbfs {
+        let placed = if !self.is_in_memory() {
             Err(io::Error::other("its folder is not in memory"))
         } else if *interleave {
             place(0..geometry.size, Policy::Interleave(nodes))
@@ -260,7 +269,8 @@ mod tests {
     fn an_arena_of_200_gib_works_to_its_far_end() {
         const GIB: usize = 1 << 30;
         let builder = Arena::anonymous().size(200 * GIB).sub_pools_per_node(4);
-        let (geometry, file) = (builder.geometry(1, None).unwrap(), shm::anonymous(false).unwrap());
+        let (geometry, file) =
+            (builder.geometry(1, None, 0).unwrap(), shm::anonymous(false).unwrap());
         file.set_len(geometry.size as u64).unwrap();
         let segment = Segment::map(file, geometry, Duration::ZERO).unwrap();
         lay_out(&segment, geometry, vec![NO_NODE; 4]).unwrap();

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use crate::arena::format::{Geometry, SETTINGS_LEN, Unreadable, VERSION};
+use crate::arena::format::{Geometry, SETTINGS_LEN, Unreadable, boot_mark};
 use crate::{Error, ErrorKind, Result};
 
 /// An error of the system, of the kind that fits it.
@@ -34,7 +34,7 @@ pub(crate) fn read_geometry(file: &File, what: &str) -> Result<Geometry> {
         Unreadable::NoArena => no_arena(),
         Unreadable::Newer(version) => refuse(
             ErrorKind::Unsupported,
-            &format!("it has format {version}, and this pinhold reads {VERSION}. Upgrade pinhold."),
+            &format!("it has format {version}, from a newer release than this. Upgrade pinhold."),
         ),
         Unreadable::Damaged => {
             refuse(ErrorKind::Corrupt, &format!("its header is damaged. {start_again}"))
@@ -46,6 +46,16 @@ pub(crate) fn read_geometry(file: &File, what: &str) -> Result<Geometry> {
         return Err(refuse(ErrorKind::Corrupt, &why));
     }
     Ok(geometry)
+}
+
+/// The mark of the present boot, if the kernel tells its id.
+pub(crate) fn this_boot() -> Option<u64> {
+    fs::read("/proc/sys/kernel/random/boot_id").ok().map(|id| boot_mark(&id))
+}
+
+/// Whether an arena's file has outlasted a reboot, after which any of its pages may be an old one.
+pub(crate) fn is_of_an_earlier_boot(geometry: &Geometry) -> bool {
+    geometry.boot.is_some_and(|made_in| this_boot().is_some_and(|now| now != made_in))
 }
 
 /// Whether `path` still leads to `file`.

@@ -10,7 +10,12 @@ use super::layout::{Page, SETTINGS_LEN, Seat};
 use super::state::ClientId;
 use super::units::{LINE, LINE_BITS, PAGE};
 
-pub(crate) const VERSION: u64 = 1;
+/// The format of an arena without a disk.
+const PLAIN: u64 = 1;
+/// The format of an arena with an annex. A client must know all its flags.
+const WITH_ANNEX: u64 = 2;
+/// The top 16 bits of word 14, if the rest is a hash of the boot's id.
+const BOOT_TAG: u64 = 0xb007;
 const MAGIC: u64 = u64::from_le_bytes(*b"pinhold\0");
 
 pub(crate) const MIN_SIZE: usize = 1 << 20;
@@ -27,6 +32,8 @@ pub(crate) mod flag {
     pub(crate) const HUGE_PAGES: u64 = 4;
     pub(crate) const BOUND: u64 = 8;
     pub(crate) const INTERLEAVED: u64 = 16;
+    /// It is stored only in format 2, and means nothing in format 1.
+    pub(crate) const DISK: u64 = 32;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +53,13 @@ pub(crate) struct Geometry {
     pub(crate) stride: usize,
     pub(crate) claim_timeout_ms: u64,
     pub(crate) quarantine_ms: u64,
+    /// The [`boot_mark`] of an arena whose file would outlast a reboot.
+    pub(crate) boot: Option<u64>,
+}
+
+/// What an arena records of the boot that has this id.
+pub(crate) fn boot_mark(id: &[u8]) -> u64 {
+    BOOT_TAG << 48 | hash(0, id) >> 16
 }
 
 /// Why bytes are not the settings of an arena that this release can open.
@@ -63,6 +77,7 @@ pub(crate) struct Tables {
     pub(crate) directory: usize,
     pub(crate) hazards: usize,
     pub(crate) seats: usize,
+    /// The end of the last table. The disk's annex lies between the next page and the payload.
     pub(crate) end: usize,
     /// The directory has `1 << max_depth` entries.
     pub(crate) max_depth: u32,
@@ -124,10 +139,12 @@ impl Geometry {
 
     pub(crate) fn to_bytes(self) -> [u8; SETTINGS_LEN] {
         let Self { size, seats, lanes, hazards, sub_pools, payload, stride, .. } = self;
-        let words = [MAGIC, VERSION, self.id, self.flags]
+        let version = if self.has(flag::DISK) { WITH_ANNEX } else { PLAIN };
+        let words = [MAGIC, version, self.id, self.flags]
             .into_iter()
             .chain([size, seats, lanes, hazards, sub_pools, payload, stride].map(|n| n as u64))
-            .chain([self.claim_timeout_ms, self.quarantine_ms, self.asked as u64]);
+            .chain([self.claim_timeout_ms, self.quarantine_ms, self.asked as u64])
+            .chain(self.boot);
         let mut bytes = [0; SETTINGS_LEN];
         for (place, word) in bytes.as_chunks_mut().0.iter_mut().zip(words) {
             *place = word.to_ne_bytes();
@@ -142,14 +159,16 @@ impl Geometry {
         if word(0) != MAGIC {
             return Err(Unreadable::NoArena);
         }
-        if word(1) > VERSION {
-            return Err(Unreadable::Newer(word(1)));
-        }
+        let flags = match word(1) {
+            ..=PLAIN => word(3) & !flag::DISK,
+            WITH_ANNEX if (flag::DISK..2 * flag::DISK).contains(&word(3)) => word(3),
+            version => return Err(Unreadable::Newer(version)),
+        };
         let [size, seats, lanes, hazards, sub_pools, payload, stride] =
             std::array::from_fn(|index| word(4 + index) as usize);
         let geometry = Self {
             id: word(2),
-            flags: word(3),
+            flags,
             size,
             seats,
             lanes,
@@ -160,9 +179,10 @@ impl Geometry {
             claim_timeout_ms: word(11),
             quarantine_ms: word(12),
             asked: word(13) as usize,
+            boot: Some(word(14)).filter(|word| word >> 48 == BOOT_TAG),
         };
-        // Word 14 and the unknown flags are for later releases, and only count in the sum.
-        let is_whole = word(1) == VERSION && word(15) == hash(0, &bytes[..SETTINGS_LEN - 8]);
+        // Other values of word 14 and format 1's unknown flags are for later releases.
+        let is_whole = word(1) >= PLAIN && word(15) == hash(0, &bytes[..SETTINGS_LEN - 8]);
         if is_whole && geometry.is_sound() { Ok(geometry) } else { Err(Unreadable::Damaged) }
     }
 }

@@ -1,4 +1,4 @@
-//! Format 1: what lies where in an arena, and what its words mean. See `docs/arena-format.md`.
+//! The format: what lies where in an arena, and what its words mean. See `docs/arena-format.md`.
 //!
 //! Nothing here may change without a new format version.
 
@@ -7,6 +7,7 @@ mod cell;
 mod hash;
 mod units;
 
+pub(super) mod directory;
 mod state;
 
 mod class;
@@ -22,7 +23,7 @@ pub(super) use cell::{Half, Word};
 pub(super) use class::{CLASSES, Class};
 pub(super) use geometry::{
     Geometry, MAX_HAZARDS, MAX_SEATS, MAX_SIZE, MAX_SUB_POOLS, MIN_SIZE, TAG_BITS, Tables,
-    Unreadable, VERSION, flag,
+    Unreadable, boot_mark, flag,
 };
 pub(super) use hash::hash;
 pub(super) use layout::{

@@ -25,6 +25,8 @@ pub(crate) enum Kind {
     Keyed = 7,
     /// A page of the index.
     Index = 8,
+    /// A table of the disk's catalog, in format 2. It is never moved or freed.
+    Catalog = 9,
     Unknown,
 }
 
@@ -57,6 +59,7 @@ impl BlockState {
             6 => Kind::Frozen,
             7 => Kind::Keyed,
             8 => Kind::Index,
+            9 => Kind::Catalog,
             _ => Kind::Unknown,
         }
     }
@@ -68,7 +71,7 @@ impl BlockState {
 
     #[inline(always)]
     pub(crate) fn is_block(self) -> bool {
-        (Kind::Owned as u64..=Kind::Index as u64).contains(&(self.0 >> DETAIL_BITS))
+        (Kind::Owned as u64..=Kind::Catalog as u64).contains(&(self.0 >> DETAIL_BITS))
     }
 }
 

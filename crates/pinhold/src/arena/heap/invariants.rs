@@ -12,7 +12,7 @@ use super::locked::Heap;
 use super::spot::Spot;
 use super::walk::{PAGES_PER_STEP, Stride, Walk};
 use crate::Result;
-use crate::arena::format::{BlockState, Class, ClientId, Half, Kind, PAGE};
+use crate::arena::format::{BlockState, Class, ClientId, Half, Kind, PAGE, flag};
 use crate::arena::shared::{Client, comes_true, ensure, is_issued};
 
 /// The check of one sub-pool, in steps between which its lock may be released. Each step judges
@@ -115,6 +115,7 @@ fn check_blocks(
                 keyed(spot, state);
                 true
             }
+            Kind::Catalog => heap.client.geometry.has(flag::DISK),
             _ => false,
         };
         ensure!(is_right, "the block at offset {} has a false record", spot.offset);

@@ -1,15 +1,14 @@
 //! The index, by extendible hashing: tables of one page each, which split as they fill, under a
-//! directory. The directory names each table only once, so it never has to be doubled.
+//! [`directory`].
 //!
-//! Table `n` has the tags whose low bits are `n`, except those that a later split took. A key has
-//! two buckets in its table and never moves within the table, so a removal is a write of 0.
+//! A key has two buckets in its table and never moves within the table, so a removal is a write of 0.
 //!
 //! Readers check the directory against `shape`, as in a seqlock. They never wait for a writer,
 //! because the index is valid after each write.
 
 use super::entry::Entry;
 use crate::Result;
-use crate::arena::format::{BUCKET_SLOTS, BUCKETS, PAGE, TAG_BITS, Table, Word, hash};
+use crate::arena::format::{BUCKET_SLOTS, BUCKETS, PAGE, TAG_BITS, Table, Word, directory, hash};
 use crate::arena::shared::{Segment, Trial};
 
 pub(super) const TAG_MASK: u64 = (1 << TAG_BITS) - 1;
@@ -74,11 +73,7 @@ impl Segment {
     /// The number of the table that has a tag.
     #[inline(always)]
     pub(crate) fn table_number(&self, tag: u64, depth: u32) -> usize {
-        let mut number = tag as usize & ((1 << depth) - 1);
-        while number != 0 && self.directory()[number].get() == 0 {
-            number ^= 1 << number.ilog2();
-        }
-        number
+        directory::table_number(self.directory(), tag, depth)
     }
 
     #[inline(always)]
@@ -95,10 +90,7 @@ impl Segment {
 
     /// How many low bits the tags of a table share.
     pub(crate) fn shared_bits(&self, number: usize) -> u32 {
-        let is_split_at =
-            |bit: u32| self.directory().get(number | 1 << bit).is_some_and(|page| page.get() != 0);
-        let own = usize::BITS - number.leading_zeros();
-        (own..self.tables.max_depth).find(|&bit| !is_split_at(bit)).unwrap_or(self.tables.max_depth)
+        directory::shared_bits(self.directory(), number)
     }
 
     /// The table that has a hash while `shape` is `seen`. Until `shape` is read again, the result

@@ -27,7 +27,7 @@ pub(super) struct Stage {
 impl Stage {
     pub(super) fn new() -> &'static Self {
         let builder = Arena::anonymous().size(1 << 20).sub_pools_per_node(1);
-        let geometry = builder.claim_timeout(Duration::ZERO).geometry(1, None).unwrap();
+        let geometry = builder.claim_timeout(Duration::ZERO).geometry(1, None, 0).unwrap();
         let placement = Placement { nodes: vec![0], interleave: false };
         let file =
             Draft::new(None, 0o600, false).unwrap().build(geometry, &placement, |_| {}).unwrap();

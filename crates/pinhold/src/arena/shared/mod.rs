@@ -33,4 +33,6 @@ pub(super) use pace::{Locked, Pace};
 pub(super) use pause::with_cost;
 pub(super) use pledge::{HEARTBEAT, Pledge, Pledged, Vigil};
 pub(super) use protect::SpareCursor;
+#[cfg(feature = "disk")]
+pub(super) use segment::AnyBits;
 pub(super) use segment::{Segment, damaged};

@@ -99,8 +99,19 @@ impl Segment {
     /// Metadata that lies among the blocks.
     #[inline(always)]
     pub(crate) fn in_payload<T: AnyBits>(&self, offset: usize, len: usize) -> Result<&[T]> {
-        let Geometry { payload, size, .. } = self.geometry;
-        if (payload..size).contains(&offset)
+        self.in_rest(self.geometry.payload, offset, len)
+    }
+
+    /// Metadata that lies anywhere from `start` on.
+    #[inline(always)]
+    pub(crate) fn in_rest<T: AnyBits>(
+        &self,
+        start: usize,
+        offset: usize,
+        len: usize,
+    ) -> Result<&[T]> {
+        let size = self.geometry.size;
+        if (start..size).contains(&offset)
             && len <= (size - offset) / size_of::<T>()
             && offset.is_multiple_of(align_of::<T>())
         {

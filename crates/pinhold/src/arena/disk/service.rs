@@ -1,0 +1,112 @@
+//! The disk tier as an arena calls it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::listing::DiskKeys;
+use super::tier::Tier;
+use crate::Result;
+use crate::arena::backing::{Backing, DiskStats, Listing, Receipt, Written};
+use crate::arena::opened::Arena;
+use crate::arena::shared::Patience;
+use crate::arena::view::View;
+
+struct Service(Arc<Tier>);
+
+/// The client of the tier's memory, with the disk under it.
+pub(super) fn serve(tier: Tier) -> Arena {
+    let mut arena = tier.memory.clone();
+    arena.disk = Some(Arc::new(Service(Arc::new(tier))));
+    arena
+}
+
+impl Backing for Service {
+    fn folder(&self) -> &Path {
+        &self.0.settings.path
+    }
+
+    fn evicts(&self) -> bool {
+        self.0.settings.evicts
+    }
+
+    fn read(&self, keys: &[&[u8]], views: &mut [Option<View>]) -> Result<()> {
+        self.0.fetch(keys, views)
+    }
+
+    fn value_len(&self, key: &[u8]) -> Result<Option<usize>> {
+        let catalog = self.0.catalog();
+        Ok(catalog.find(catalog.digest(key))?.map(|listed| listed.value_len))
+    }
+
+    fn write(
+        &self,
+        key: &[u8],
+        value: &[u8],
+        replace: bool,
+        spared: Option<&[u8]>,
+    ) -> Result<Written> {
+        self.0.put(key, value, replace, spared)
+    }
+
+    fn is_current(&self, receipt: &Receipt) -> bool {
+        self.0.still_has(receipt)
+    }
+
+    fn remove(&self, key: &[u8]) -> Result<bool> {
+        self.0.remove_key(key)
+    }
+
+    fn key_count(&self) -> Result<usize> {
+        let header = self.0.catalog().annex.header;
+        // A writer that died in a commit may have left the count one off.
+        let is_open = header.journal.len.get() != 0;
+        let _locked = is_open.then(|| self.0.lock_log(Patience::Full)).transpose()?;
+        Ok(header.log.keys.get() as usize)
+    }
+
+    fn listing(&self) -> Box<dyn Listing> {
+        Box::new(DiskKeys::new(self.0.clone()))
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.0.keeper(Patience::Full)?.checkpoint()
+    }
+
+    fn compact(&self) -> Result<()> {
+        let keeper = self.0.keeper(Patience::Full)?;
+        self.0
+            .segments()
+            .into_iter()
+            .try_for_each(|(slot, _)| keeper.compact_if_cheap(slot).map(drop))
+    }
+
+    fn check(&self) -> Result<()> {
+        self.0.verify()
+    }
+
+    fn counts(&self) -> (usize, u64) {
+        let log = &self.0.catalog().annex.header.log;
+        (log.keys.get() as usize, log.evictions.get())
+    }
+
+    fn stats(&self) -> DiskStats {
+        let (catalog, settings) = (self.0.catalog(), &self.0.settings);
+        let (log, traffic) = (&catalog.annex.header.log, &catalog.annex.header.traffic);
+        let (uses_io_uring, reads_directly) = self.0.ways_to_read();
+        DiskStats {
+            size: settings.size,
+            capacity: settings.capacity(),
+            used_bytes: log.used(),
+            live_bytes: log.live.get() as usize,
+            keys: log.keys.get() as usize,
+            max_keys: catalog.max_keys(),
+            catalog_bytes: catalog.bytes(),
+            keys_in_memory: catalog.segment.header().writer.entries.get() as usize,
+            reads: traffic.reads.get(),
+            written_bytes: log.written.get(),
+            damaged: traffic.damaged.get(),
+            uses_io_uring,
+            reads_directly,
+        }
+    }
+}
