@@ -154,6 +154,9 @@ void arenas(const Arena &arena, const char *name, int fd, const pinhold_handle &
     GIVES(std::vector<View>, arena.get_many(std::vector<const char *>()));
     GIVES(pinhold_arena_stats, arena.stats());
     GIVES(pinhold_arena_counters, arena.counters());
+    GIVES(void, arena.flush());
+    GIVES(void, arena.compact());
+    GIVES(pinhold_disk_stats, arena.disk_stats());
 }
 
 void attachments(const Arena &arena, const Domain &domain, const Attachment &attachment,

@@ -560,7 +560,7 @@ enum {
 };
 
 /* The folder, the owner, the client id and the lock timeout are this client's own. The other
- * options count only for the process that creates the arena, but a size must match. */
+ * options count only for the process that creates the arena, but a size and a disk must match. */
 typedef struct pinhold_arena_options {
     size_t struct_size;
     size_t size;               /* 1 MiB to 8 TiB. With a size, an arena is created if need be. */
@@ -577,6 +577,8 @@ typedef struct pinhold_arena_options {
     uint64_t claim_timeout_ms; /* How long an export is safe from being reclaimed: 5 minutes. */
     uint64_t quarantine_ms;    /* How long a dead client's device may still write: 30 s. */
     uint64_t lock_timeout_ms;  /* How long to wait for a stopped client's lock: 10 s. */
+    const char *disk;          /* A folder that keeps every value. Memory is then a cache of it. */
+    size_t disk_size;          /* The most that its files may take: 1 MiB to 8 TiB. */
 } pinhold_arena_options;
 
 /* Opens the arena of that name. Given a size, it creates the arena if there is none. With a NULL
@@ -629,7 +631,7 @@ PINHOLD_API pinhold_status pinhold_arena_put(pinhold_arena *arena, const void *k
  * with PINHOLD_ALREADY_EXISTS, and left unchanged on any other failure. */
 PINHOLD_API pinhold_status pinhold_arena_publish(pinhold_arena *arena, const void *key,
     size_t key_len, pinhold_block *block, uint32_t flags);
-/* Views the key's value. It makes no copy and no system call, and takes no lock. */
+/* Views the key's value. Unless it reads a disk, it makes no copy or system call, and takes no lock. */
 PINHOLD_API pinhold_status pinhold_arena_get(pinhold_arena *arena, const void *key, size_t key_len,
     pinhold_view *view);
 /* Views the values of `count` keys, faster than single gets do in a large arena. views[i] is empty,
@@ -710,6 +712,34 @@ typedef struct pinhold_arena_counters {
 /* This call takes no lock, and its time does not depend on the keys or the arena's size. */
 PINHOLD_API pinhold_status pinhold_arena_get_counters(const pinhold_arena *arena,
     pinhold_arena_counters *stats);
+
+/* Makes all earlier puts and removals, by any client, outlast a power cut. */
+PINHOLD_API pinhold_status pinhold_arena_flush(pinhold_arena *arena);
+/* Gives back the disk space of replaced and removed values. Puts do so when they need it. Without a
+ * disk, this call and the one above do nothing. */
+PINHOLD_API pinhold_status pinhold_arena_compact(pinhold_arena *arena);
+
+/* The counts are over all processes, since the arena was created. */
+typedef struct pinhold_disk_stats {
+    size_t struct_size;
+    uint64_t size;
+    uint64_t capacity;       /* The most bytes that live records may have. */
+    uint64_t used_bytes;     /* The bytes of its files. */
+    uint64_t live_bytes;     /* The bytes of the records of the present values. */
+    uint64_t keys;
+    uint64_t max_keys;       /* How many keys it is sure to take, given the arena's size. */
+    uint64_t catalog_bytes;  /* The memory that lists those keys. */
+    uint64_t keys_in_memory;
+    uint64_t reads;          /* The hits that were read from the disk. */
+    uint64_t written_bytes;
+    uint64_t damaged;        /* The damaged records that were found. */
+    uint64_t uses_io_uring;  /* 0 if this process reads batches on threads. */
+    uint64_t reads_directly; /* 0 if this process reads through the page cache. */
+} pinhold_disk_stats;
+
+/* An arena without a disk gives PINHOLD_NOT_FOUND. */
+PINHOLD_API pinhold_status pinhold_arena_get_disk_stats(const pinhold_arena *arena,
+    pinhold_disk_stats *stats);
 
 #ifdef __cplusplus
 }

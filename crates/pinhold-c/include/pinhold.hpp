@@ -425,6 +425,11 @@ public:
     pinhold_arena_counters counters() const {
         return detail::stats<pinhold_arena_counters>(pinhold_arena_get_counters, raw());
     }
+    void flush() const { check(pinhold_arena_flush(raw())); }
+    void compact() const { check(pinhold_arena_compact(raw())); }
+    pinhold_disk_stats disk_stats() const {
+        return detail::stats<pinhold_disk_stats>(pinhold_arena_get_disk_stats, raw());
+    }
 
 private:
     static Block block_of(Block block) { return block; }

@@ -71,6 +71,8 @@ struct Options {
     claim_timeout_ms: u64,
     quarantine_ms: u64,
     lock_timeout_ms: u64,
+    disk: *const c_char,
+    disk_size: usize,
 }
 
 // SAFETY: the struct's fields are numbers and pointers that fill whole words.
@@ -84,16 +86,20 @@ type Plan = (ArenaBuilder, fn(&ArenaBuilder) -> pinhold::Result<Arena>);
 /// The arguments are as the header says.
 unsafe fn plan(name: *const c_char, options: *const Options) -> Outcome<Plan> {
     // SAFETY: the caller guarantees that the arguments are as the header says.
-    let (name, folder, nodes, options) = unsafe {
+    let (name, folder, disk, nodes, options) = unsafe {
         let options = read_options(options, "options")?;
         let nodes = array(options.nodes, options.node_count, "options->nodes")?;
-        (string(name), string(options.folder), nodes, options)
+        (string(name), string(options.folder), string(options.disk), nodes, options)
     };
     let [exclusive, temporary, evict, interleave, huge_pages, by_client_id, has_owner] =
         flags(options.flags, "options->flags")?;
     if options.client_id != 0 && !by_client_id || options.owner != 0 && !has_owner {
         let message =
             "`options->client_id` and `options->owner` count only with their flags. Add it.";
+        return Err(Status::InvalidInput.because(message));
+    }
+    if disk.is_some() != (options.disk_size != 0) {
+        let message = "`options->disk` and `options->disk_size` go together. Give both.";
         return Err(Status::InvalidInput.because(message));
     }
     let mut builder = match name.map(|name| name.to_str()) {
@@ -122,6 +128,9 @@ unsafe fn plan(name: *const c_char, options: *const Options) -> Outcome<Plan> {
         claim_timeout(time(options.claim_timeout_ms)) if options.claim_timeout_ms != 0;
         quarantine(time(options.quarantine_ms)) if options.quarantine_ms != 0;
         lock_timeout(time(options.lock_timeout_ms)) if options.lock_timeout_ms != 0;
+    }
+    if let Some(disk) = disk {
+        builder = builder.disk(OsStr::from_bytes(disk.to_bytes()), options.disk_size);
     }
     let step = match options.size {
         _ if exclusive || name.is_none() => ArenaBuilder::create,

@@ -19,6 +19,7 @@ mod registrar;
 mod arena;
 mod attachment;
 mod cache;
+mod disk;
 mod domain;
 mod hit;
 mod keys;

@@ -1,5 +1,6 @@
 /* Arenas and their keys, between real processes. */
 #define _GNU_SOURCE
+#include <ftw.h>
 #include <signal.h>
 #include <sys/stat.h>
 
@@ -225,6 +226,48 @@ static void a_full_arena_refuses_or_evicts(void) {
     }
 }
 
+static int remove_file(const char *path, const struct stat *file, int kind, struct FTW *place) {
+    (void)file, (void)kind, (void)place;
+    return remove(path);
+}
+
+static void a_disk_has_more_than_memory_and_outlasts_its_arena(void) {
+    static int value[25000];
+    char folder[] = "/tmp/pinhold-test-XXXXXX";
+    pinhold_arena_options options = {
+        .struct_size = sizeof options, .size = MIB, .disk = mkdtemp(folder)};
+    pinhold_disk_stats disk = {.struct_size = sizeof disk};
+    pinhold_arena *arena = anonymous(MIB, 0);
+    FAILS(pinhold_arena_get_disk_stats(arena, &disk), PINHOLD_NOT_FOUND, "no disk");
+    pinhold_arena_destroy(arena);
+    FAILS(pinhold_arena_open(NULL, &options, &arena), PINHOLD_INVALID_INPUT, "disk_size");
+    options.disk_size = 16 * MIB;
+    OK(pinhold_arena_open(NULL, &options, &arena));
+    int key;
+    for (key = 40; key >= 0; key--) {
+        value[COUNT(value) - 1] = key;
+        OK(pinhold_arena_put(arena, &key, sizeof key, value, sizeof value, 0));
+    }
+    key = 40;
+    OK(pinhold_arena_remove_key(arena, &key, sizeof key));
+    OK(pinhold_arena_compact(arena));
+    OK(pinhold_arena_flush(arena));
+    pinhold_arena_destroy(arena);
+
+    OK(pinhold_arena_open(NULL, &options, &arena));
+    for (key = 0; key < 40; key++) {
+        pinhold_view view;
+        OK(pinhold_arena_get(arena, &key, sizeof key, &view));
+        CHECK(view.len == sizeof value && ((const int *)view.data)[COUNT(value) - 1] == key);
+        OK(pinhold_view_release(&view));
+    }
+    OK(pinhold_arena_get_disk_stats(arena, &disk));
+    CHECK(disk.size == 16 * MIB && disk.keys == 40 && disk.reads == 40 && disk.damaged == 0);
+    CHECK(disk.live_bytes > 40 * sizeof value && disk.keys_in_memory < 11);
+    pinhold_arena_destroy(arena);
+    CHECK(nftw(folder, remove_file, 2, FTW_DEPTH | FTW_PHYS) == 0);
+}
+
 static void an_arena_larger_than_the_budget_has_keys(void) {
     static struct counts counts;
     pinhold_arena *arena = anonymous(16 * MIB, 0);
@@ -262,6 +305,7 @@ int main(void) {
         CASE(many_keys_are_looked_up_at_once),
         CASE(a_missing_value_is_made_once),
         CASE(a_full_arena_refuses_or_evicts),
+        CASE(a_disk_has_more_than_memory_and_outlasts_its_arena),
         CASE(an_arena_larger_than_the_budget_has_keys),
     };
     return run_cases(cases, COUNT(cases));

@@ -89,6 +89,9 @@ static void a_null_object_is_an_error(void) {
     NO(pinhold_arena_reclaim(NULL), "arena");
     NO(pinhold_arena_get_stats(NULL, NULL), "arena");
     NO(pinhold_arena_get_counters(NULL, NULL), "arena");
+    NO(pinhold_arena_flush(NULL), "arena");
+    NO(pinhold_arena_compact(NULL), "arena");
+    NO(pinhold_arena_get_disk_stats(NULL, NULL), "arena");
     NO(pinhold_block_free(NULL), "block");
     NO(pinhold_block_export(NULL, &handle), "block");
     NO(pinhold_block_freeze(NULL, &view, &handle), "block");
