@@ -90,11 +90,11 @@ def epoch(folder: Path, count: int, way: str, workers: int, most: int) -> tuple[
     limit.write_text(str(2 * own + count * IMAGE_LEN // 4 + ALLOWANCE))
     try:
         kind = pinhold.DataLoader if way == "pinhold" else torch.utils.data.DataLoader
-        dataset = cached(folder, count) if way == "pinhold" else Source(folder, count, way)
+        dataset: Any = cached(folder, count) if way == "pinhold" else Source(folder, count, way)
         forked = {"persistent_workers": True, "multiprocessing_context": "fork"}
         options = {"shuffle": True, "num_workers": workers, **(forked if workers else {})}
         order = torch.Generator().manual_seed(1)
-        loader = kind(dataset, BATCH_SIZE, generator=order, **options)
+        loader: Any = kind(dataset, BATCH_SIZE, generator=order, **options)
         sum(map(touch_every_page, islice(loader, min(most, len(loader) // 3))))
         order.manual_seed(2)
         began = time.perf_counter()

@@ -6,14 +6,19 @@ import pinhold
 
 SIGNATURES = """\
 Arena(name=None, *, size=None, when_full='refuse', temporary=False, folder=None, mode=384, \
-owner=None, claim_timeout=300, lock_timeout=10, max_clients=None, max_views=None)
+owner=None, claim_timeout=300, lock_timeout=10, max_clients=None, max_views=None, disk=None, \
+disk_size=None)
 Arena.alloc(self, /, size)
 Arena.claim(self, /, handle)
 Arena.clear(self, /)
 Arena.close(self, /)
+Arena.compact(self, /)
 Arena.counters(self, /)
 Arena.datasets(self)
+Arena.disk
+Arena.disk_stats(self, /)
 Arena.drop_dataset(self, name)
+Arena.flush(self, /)
 Arena.folder
 Arena.get(self, key, /, default=None, *, copy=None)
 Arena.get_many(self, keys, /, default=None, *, copy=None)

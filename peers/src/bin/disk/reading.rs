@@ -31,7 +31,9 @@ fn for_a_while(
 fn ours(dataset: &Dataset) -> Result<f64> {
     let arena = dataset.open()?;
     // A process pays once for each page of an arena that it touches, and not in each epoch.
-    arena.alloc(arena.capacity() / 4 * 3)?.fill(0);
+    let mut block = arena.alloc(arena.capacity() / 4 * 3)?;
+    block.fill(0);
+    block.freeze()?.iter().step_by(4096).for_each(|&byte| _ = black_box(byte));
     let (time, done) = for_a_while(dataset, |batch| {
         for view in arena.get_many(batch)? {
             view.expect("it is there").iter().step_by(4096).for_each(|&byte| _ = black_box(byte));

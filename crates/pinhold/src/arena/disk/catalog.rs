@@ -9,8 +9,9 @@ use twox_hash::XxHash3_128;
 use super::annex::{Annex, DiskSettings};
 use super::record::{LINE_BITS, RECORD_ALIGN, RecordAddress, SegmentId, charge_of};
 use crate::Result;
-use crate::arena::format::{PAGE, Word, directory};
+use crate::arena::format::{LINE, PAGE, Word, directory};
 use crate::arena::shared::{AnyBits, Segment, damaged};
+use crate::sys::prefetch;
 
 const ROWS: usize = 16;
 const LEN_BITS: u32 = 26;
@@ -165,6 +166,14 @@ impl<'a> Catalog<'a> {
         let table = self.table_at(page as usize * PAGE)?;
         let pick = |bits: u64| &table[((bits & 0xffff_ffff) as usize * table.len()) >> 32];
         Ok([pick(digest.low()), pick(digest.low() >> 32)])
+    }
+
+    /// Starts to load what [`Self::find`] will read.
+    pub(super) fn prefetch(&self, digest: Digest) {
+        for bucket in self.buckets_of(digest).into_iter().flatten() {
+            let words = [&bucket.low, &bucket.rest, &bucket.location];
+            words.iter().flat_map(|all| all.iter().step_by(LINE / 8)).for_each(|it| prefetch(it));
+        }
     }
 
     /// What a row says, unless it is empty.

@@ -167,9 +167,10 @@ impl<'a> Keeper<'a> {
         let about = &self.catalog.annex.slots[slot];
         {
             let log = self.tier.lock_log(Patience::Full)?;
-            log.active()?
-                .filter(|&(active, _)| active == slot)
-                .inspect(|_| log.state.active.set(0));
+            if log.active()?.is_some_and(|(active, _)| active == slot) {
+                log.trim(|_| Ok(()))?;
+                log.state.active.set(0);
+            }
         }
         let kills = self.move_values(candidate, &self.tier.summary(slot, id)?, fate)?;
         for pair in kills.chunks(2) {

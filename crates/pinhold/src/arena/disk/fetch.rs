@@ -15,6 +15,9 @@ use crate::arena::store::is_kept;
 use crate::arena::view::View;
 use crate::{Error, Result};
 
+/// The catalog's buckets are prefetched this many keys ahead.
+const AHEAD: usize = 4;
+
 /// One value that is being read.
 struct Wanted<'a> {
     /// Its place among the caller's keys.
@@ -58,8 +61,11 @@ impl Tier {
         let mut missing = Vec::from_iter((0..keys.len()).filter(|&at| views[at].is_none()));
         loop {
             let mut wanted = Vec::with_capacity(missing.len());
-            for at in missing.drain(..) {
-                wanted.extend(catalog.find(catalog.digest(keys[at]))?.map(|listed| Wanted {
+            let digests = Vec::from_iter(missing.iter().map(|&at| catalog.digest(keys[at])));
+            digests.iter().take(AHEAD).for_each(|&digest| catalog.prefetch(digest));
+            for (nth, at) in missing.drain(..).enumerate() {
+                digests.get(nth + AHEAD).inspect(|&&digest| catalog.prefetch(digest));
+                wanted.extend(catalog.find(digests[nth])?.map(|listed| Wanted {
                     at,
                     listed,
                     asked: 0,

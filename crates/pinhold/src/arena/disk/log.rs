@@ -24,6 +24,11 @@ use crate::arena::shared::{Client, Guard, Patience, damaged};
 use crate::arena::store::after_change;
 use crate::{Error, ErrorKind, Result};
 
+/// A short record that crosses a multiple of this is padded to the next one. The page cache then
+/// has one large folio for the following records, which halves the kernel's work for each.
+pub(super) const STRIDE: usize = 128 << 10;
+static ZEROES: [u8; STRIDE + RECORD_ALIGN] = [0; _];
+
 /// What a record does to the catalog.
 #[derive(Clone, Copy)]
 pub(super) enum Effect<'a> {
@@ -122,17 +127,19 @@ impl<'a> LockedLog<'a> {
         }
         journal.len.set(0);
         self.finish_split()?;
-        if let Some((slot, id)) = self.active()? {
-            let end = self.catalog.annex.slots[slot].end.get() as usize;
-            // The record may have reached the device, from where a power cut would bring it back.
-            let cut = |file: Arc<File>| {
-                files::truncate(&file, end).and_then(|()| self.tier.sync(&file, files::sync))
-            };
-            let done = self.tier.values(slot, id).and_then(|file| file.map_or(Ok(()), cut));
-            done.map_err(|cause| self.tier.folder.trouble("write to", &cause))?;
-        }
+        // The record may have reached the device, from where a power cut would bring it back.
+        self.trim(|file| self.tier.sync(file, files::sync))?;
         self.guard.set_needs_repair(false);
         Ok(())
+    }
+
+    /// Cuts off whatever follows the active segment's last record, and calls `then` with its file.
+    pub(super) fn trim(&self, then: impl Fn(&File) -> io::Result<()>) -> Result<()> {
+        let Some((slot, id)) = self.active()? else { return Ok(()) };
+        let end = self.catalog.annex.slots[slot].end.get() as usize;
+        let cut = |file: Arc<File>| files::truncate(&file, end).and_then(|()| then(&file));
+        let done = self.tier.values(slot, id).and_then(|file| file.map_or(Ok(()), cut));
+        done.map_err(|cause| self.tier.folder.trouble("write to", &cause))
     }
 
     pub(super) fn active(&self) -> Result<Option<(usize, SegmentId)>> {
@@ -151,13 +158,15 @@ impl<'a> LockedLog<'a> {
         }))
     }
 
-    /// Starts a segment. A writer that dies here leaves empty files, which the next one takes.
+    /// Cuts the padding off the active segment, and starts another. A writer that dies here leaves
+    /// empty files, which the next one takes.
     #[cold]
     fn start_segment(&self) -> Result<(usize, SegmentId)> {
         let (Tier { folder, settings, .. }, slots) = (self.tier, self.catalog.annex.slots);
         let slot = slots.iter().position(|about| about.id().is_none()).ok_or_else(|| {
             refusal(&folder.path, ErrorKind::Exhausted, "it has too many files. Remove some keys.")
         })?;
+        self.trim(|_| Ok(()))?;
         let number = self.state.newest.get() + 1;
         let salt = sum_of([self.client.geometry.id, number].map(u64::to_le_bytes).as_flattened());
         let (id, about) = (SegmentId { number, salt }, &slots[slot]);
@@ -244,7 +253,11 @@ impl<'a> LockedLog<'a> {
     }
 
     fn write(&self, slot: usize, id: SegmentId, head: &RecordHead<'_>, value: &[u8]) -> Result<()> {
-        let padding = &[0; RECORD_ALIGN][..head.end() - head.value_start() - value.len()];
+        let is_short = value.len() < STRIDE / 8 && head.offset / STRIDE != head.end() / STRIDE;
+        let room = self.tier.settings.limit_for_puts().saturating_sub(self.state.used());
+        let is_extended = is_short && room > 2 * STRIDE;
+        let end = if is_extended { head.end().next_multiple_of(STRIDE) } else { head.end() };
+        let padding = &ZEROES[..end - head.value_start() - value.len()];
         let write = || {
             let file = self.tier.values(slot, id)?.ok_or_else(files::gone)?;
             files::write(&file, [&head.to_bytes(id), value, padding], head.offset)

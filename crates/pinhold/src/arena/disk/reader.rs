@@ -124,10 +124,11 @@ impl BatchReader {
     ) -> io::Result<Self> {
         assert!(longest <= PIECE_LEN);
         let room = longest.next_multiple_of(MAX_DIRECT_ALIGN) + MAX_DIRECT_ALIGN;
-        let (start, depth) = (self.start(), (STAGING_LEN / room).min(DEPTH));
+        // New reads start before the last ones are copied out, which takes twice the rooms.
+        let (start, rooms) = (self.start(), (STAGING_LEN / room).min(2 * DEPTH));
         if !is_batch || self.ring.is_none() {
             // SAFETY: the staging is this long and is the reader's alone, and no read is in flight.
-            let staging = unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), depth * room) };
+            let staging = unsafe { std::slice::from_raw_parts_mut(start.as_ptr(), rooms * room) };
             read_on_threads(staging, room, errand);
             return Ok(self);
         }
@@ -139,29 +140,30 @@ impl BatchReader {
             Staging::Plain(_) => None,
         };
         let ring = ring.as_mut().expect("it was checked above");
-        // SAFETY: the staging has `depth` rooms, and is leaked unless the call succeeds.
-        unsafe { read_on_ring(ring, fixed, start, room, depth, errand) }?;
+        // SAFETY: the staging has that many rooms, and is leaked unless the call succeeds.
+        unsafe { read_on_ring(ring, fixed, start, room, rooms, errand) }?;
         Ok(ManuallyDrop::into_inner(this))
     }
 }
 
 /// # Safety
 ///
-/// `depth` rooms of `room` bytes from `start` are for this call alone. Unless it returns `Ok`, they
+/// The `rooms` rooms of `room` bytes from `start` are for this call alone. Unless it returns `Ok`, they
 /// are never used again. If the ring has a `fixed` buffer, they lie in that.
 unsafe fn read_on_ring(
     ring: &mut IoUring,
     fixed: Option<u16>,
     start: NonNull<u8>,
     room: usize,
-    depth: usize,
+    rooms: usize,
     errand: &mut impl Errand,
 ) -> io::Result<()> {
-    let mut flights = Vec::from_iter((0..depth).map(|_| None));
-    let mut free = Vec::from_iter((0..depth).rev());
+    let mut flights = Vec::from_iter((0..rooms).map(|_| None));
+    let (mut free, mut ended) = (Vec::from_iter((0..rooms).rev()), Vec::<(usize, i32)>::new());
     let room_at = |index: usize| start.as_ptr().wrapping_add(index * room);
     loop {
-        while let Some(&index) = free.last()
+        while rooms - free.len() - ended.len() < DEPTH
+            && let Some(&index) = free.last()
             && let Some((number, piece)) = errand.next()
         {
             let (fd, bytes) = (types::Fd(piece.file.as_raw_fd()), piece.aligned());
@@ -173,25 +175,24 @@ unsafe fn read_on_ring(
             };
             // SAFETY: the room is this read's until its completion, and `flights` keeps the file open.
             let pushed = unsafe { ring.submission().push(&read.user_data(index as u64)) };
-            pushed.expect("the queue has a place for each room");
+            pushed.expect("the queue has a place for each read in flight");
             flights[index] = Some((number, piece));
             free.pop();
         }
-        if free.len() == depth {
+        if free.len() == rooms {
             return Ok(());
         }
-        match ring.submit_and_wait(1) {
+        match ring.submit_and_wait(ended.is_empty().into()) {
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EINTR | libc::EAGAIN)) => {
                 return Err(error);
             }
             _ => {}
         }
-        for completion in ring.completion() {
-            let index = completion.user_data() as usize;
+        for (index, result) in ended.drain(..) {
             let (number, piece) = flights[index].take().expect("each read completes once");
             // SAFETY: the room's read has ended, so nothing else uses it.
             let room = unsafe { std::slice::from_raw_parts_mut(room_at(index), room) };
-            let len = match usize::try_from(completion.result()) {
+            let len = match usize::try_from(result) {
                 Ok(len) if piece.within(room, len).len() == piece.bytes.len() => Ok(len),
                 // A plain read tells the end of the file from a short read, and gives the true error.
                 _ => piece.read(room),
@@ -199,6 +200,7 @@ unsafe fn read_on_ring(
             errand.arrived(number, &piece, len.map(|len| piece.within(room, len)));
             free.push(index);
         }
+        ended.extend(ring.completion().map(|it| (it.user_data() as usize, it.result())));
     }
 }
 

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::listing::DiskKeys;
+use super::log::STRIDE;
 use super::tier::Tier;
 use crate::Result;
 use crate::arena::backing::{Backing, DiskStats, Listing, Receipt, Written};
@@ -93,10 +94,13 @@ impl Backing for Service {
         let (catalog, settings) = (self.0.catalog(), &self.0.settings);
         let (log, traffic) = (&catalog.annex.header.log, &catalog.annex.header.traffic);
         let (uses_io_uring, reads_directly) = self.0.ways_to_read();
+        let active = catalog.annex.slots.get((log.active.get() as usize).wrapping_sub(1));
+        let end = active.map_or(0, |about| about.end.get() as usize);
+        let padding = if end < STRIDE { 0 } else { end.wrapping_neg() % STRIDE };
         DiskStats {
             size: settings.size,
             capacity: settings.capacity(),
-            used_bytes: log.used(),
+            used_bytes: log.used().saturating_add(padding).min(settings.size),
             live_bytes: log.live.get() as usize,
             keys: log.keys.get() as usize,
             max_keys: catalog.max_keys(),

@@ -6,7 +6,7 @@ use super::annex::SEGMENT_OVERHEAD;
 use super::catalog::{Digest, Listed};
 use super::files;
 use super::keeper::Keeper;
-use super::log::{Effect, LockedLog};
+use super::log::{Effect, LockedLog, STRIDE};
 use super::record::{RecordHead, sum_of};
 use super::tier::Tier;
 use crate::arena::backing::{Receipt, Written};
@@ -245,8 +245,9 @@ impl Tier {
             if let Some(about) = annex.slots.get(active)
                 && let Some(Ok(Some(file))) = about.id().map(|id| self.values(active, id))
             {
-                // The last page is left, since the next record would have to wait for its write.
-                files::start_writing(&file, about.settled().0..about.end.get() as usize & !0xffff);
+                // The last folio is left, since the next record would have to wait for its write.
+                let end = about.end.get() as usize / STRIDE * STRIDE;
+                files::start_writing(&file, about.settled().0..end);
             }
             if log.written.get().wrapping_sub(annex.header.keeper.checkpoint.get()) >= CHECKPOINT {
                 self.keeper(Patience::Brief)?.checkpoint()?;

@@ -92,6 +92,28 @@ fn a_full_disk_refuses_and_still_takes_replacements_and_removals() {
 }
 
 #[test]
+fn the_padding_after_short_records_is_counted_and_is_no_damage() {
+    alone(|| {
+        let (folder, builder) = in_shm(MIB, 20 * MIB);
+        let arena = builder.create().unwrap();
+        for key in 0..300 {
+            put(&arena, key, 4000).unwrap();
+            assert!(footprint(folder.path()) <= stats(&arena).used_bytes());
+        }
+        let lens =
+            files(folder.path(), "values").into_iter().map(|it| it.metadata().unwrap().len());
+        assert_eq!(
+            Vec::from_iter(lens.map(|len| len % (128 << 10) == 0)),
+            [false, false, false, true]
+        );
+        drop(arena);
+        let arena = builder.create().unwrap();
+        (0..300).for_each(|key| assert_has(&arena, key, 4000));
+        assert_eq!(stats(&arena).damaged(), 0);
+    });
+}
+
+#[test]
 fn nine_tenths_of_a_disk_are_for_records() {
     let (_folder, builder) = in_shm(MIB, 1 << 30);
     let arena = builder.create().unwrap();
