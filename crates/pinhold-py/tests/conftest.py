@@ -1,9 +1,13 @@
+import signal
 import tempfile
 
 import pytest
 
 import pinhold
 from support import Samples
+
+# A shell starts a job in the background with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -64,6 +64,9 @@ def test_bad_options_and_a_full_disk_are_named(create, tmp_path):
     with pytest.raises(MemoryError, match="disk_size"):
         arena.update({key: bytes(100_000) for key in range(20)})
     assert len(arena) == 7
+    cached = pinhold.CachedDataset([bytes(200_000)], arena)
+    with pytest.warns(UserWarning, match="disk_size"):
+        assert cached[0] == bytes(200_000)
     with pinhold.Arena(size="1MiB") as plain:
         assert (plain.disk, plain.disk_stats(), plain.flush()) == (None, None, None)
 

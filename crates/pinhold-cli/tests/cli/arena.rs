@@ -147,7 +147,7 @@ fn a_disk_outlasts_its_arena_and_is_checked() {
     let create = || text(&mut folder.arena("create train --size 1m --disk d --disk-size 8m"));
     assert_fails(&mut folder.arena("create train --size 1m --disk d"), 2, "--disk-size");
     create();
-    fs::write(folder.0.path().join("value"), "x".repeat(400_000)).unwrap();
+    fs::write(folder.0.path().join("value"), "x".repeat(200_000)).unwrap();
     for key in 0..5 {
         text(&mut folder.arena(&format!("put train {key} value")));
     }
@@ -156,7 +156,7 @@ fn a_disk_outlasts_its_arena_and_is_checked() {
     }
     create();
     assert_eq!(text(&mut folder.arena("keys train")), "0\n1\n2\n3\n");
-    assert_eq!(text(&mut folder.arena("get train 3")).len(), 400_000);
+    assert_eq!(text(&mut folder.arena("get train 3")).len(), 200_000);
     let stat = json(&mut folder.arena("stat train"));
     assert_eq!([&stat["keys"], &stat["disk"]["reads"], &stat["disk"]["size"]], [4, 1, 8 << 20]);
     assert_says(&text(&mut folder.arena("stat train")), "4, of which memory has 1");

@@ -154,6 +154,8 @@ class Cache:
             self.is_full, self.full_until = True, now + BACK_OFF * (now - began)
             self._go_on_without(error)
             if isinstance(error, MemoryError) and self.job.learn(b"full"):
+                if self.arena.disk:
+                    self._warn(f"further samples are not cached: {error}")
                 self.name_others(prefix.split(b"/")[-2])
             return False
         self.is_full = False

@@ -288,7 +288,7 @@ impl ArenaBuilder {
 
     fn read_geometry(&self, file: &File, what: &str) -> Result<Geometry> {
         let geometry = read_geometry(file, what)?;
-        if is_of_an_earlier_boot(&geometry) {
+        if is_of_an_earlier_boot(file, &geometry) {
             let message = format!(
                 "cannot open {what}: its file is from before a reboot, which may have torn it. \
                  Remove it and create it again. To keep values across reboots, give it a `disk`."
@@ -365,10 +365,13 @@ impl ArenaBuilder {
 
     /// Whether the name has an arena from before a reboot, whose values a disk can give back.
     fn rebuilds(&self, name: &Name) -> bool {
-        let geometry = || read_geometry(&name.open(self.owner).ok()??, "").ok();
+        let is_stale = |file: File| {
+            let geometry = read_geometry(&file, "");
+            geometry.is_ok_and(|it| it.has(flag::DISK) && is_of_an_earlier_boot(&file, &it))
+        };
         self.disk.is_some()
             && self.size.is_some()
-            && geometry().is_some_and(|it| it.has(flag::DISK) && is_of_an_earlier_boot(&it))
+            && name.open(self.owner).ok().flatten().is_some_and(is_stale)
     }
 
     fn with_its_disk(&self, arena: Arena) -> Result<Arena> {

@@ -64,7 +64,8 @@ impl Arena {
         let together = Entry::block_len(len, key.len());
         let shape = self.shape(if together <= SMALL { together } else { len }, LINE)?;
         let key_block = (together > shape.capacity()).then(|| self.key_shape(key));
-        let block = self.alloc_for(shape, &Purpose { key: Some(key), key_block, spared })?;
+        let block = self
+            .alloc_for(shape, &Purpose { key: Some(key), key_block, spared, at_or_below: None })?;
         fault_around(&block[..len]);
         Ok(block)
     }
@@ -123,7 +124,7 @@ impl Arena {
     ) -> Result<bool> {
         let (client, spot) = self.place_of(block)?;
         let together = Entry::block_len(len, key.len());
-        let purpose = Purpose { key: Some(key), key_block: None, spared: terms.spared };
+        let purpose = Purpose { key: Some(key), spared: terms.spared, ..Purpose::default() };
         let apart = || self.alloc_for(self.key_shape(key), &purpose);
         let apart = (together > spot.capacity).then(apart).transpose()?;
         let end = apart.as_ref().map_or(spot.offset + together, |own| own.offset() + own.len());

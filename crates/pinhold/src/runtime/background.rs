@@ -92,6 +92,29 @@ fn without_signals<T>(create: impl FnOnce() -> T) -> T {
     }
 }
 
+/// A thread that is joined when this is dropped.
+pub(crate) struct Joinable(libc::pthread_t);
+
+impl Joinable {
+    /// # Safety
+    ///
+    /// What `work` borrows lives until the result has been dropped, or for ever.
+    pub(crate) unsafe fn start(
+        name: &'static CStr,
+        work: impl FnOnce() + Send,
+    ) -> io::Result<Self> {
+        // SAFETY: the thread has ended once the result has been dropped.
+        unsafe { start(name, work) }.map(Self)
+    }
+}
+
+impl Drop for Joinable {
+    fn drop(&mut self) {
+        // SAFETY: this file has started the thread, and nothing else joins it.
+        unsafe { libc::pthread_join(self.0, ptr::null_mut()) };
+    }
+}
+
 /// Runs `work` here and `help` on `count` other threads, or on as many as can be started, and
 /// waits for them all. They do this thread's work, so they keep its CPUs and its policies.
 pub(crate) fn with_helpers<T>(
@@ -110,19 +133,12 @@ pub(crate) fn with_helpers<T>(
         sanitizer::end_ignoring();
         ptr::null_mut()
     }
-    struct Joined(libc::pthread_t);
-    impl Drop for Joined {
-        fn drop(&mut self) {
-            // SAFETY: the thread was started below, and nothing else joins it.
-            unsafe { libc::pthread_join(self.0, ptr::null_mut()) };
-        }
-    }
     let job: Job<'_> = (name, help);
     // SAFETY: zeroes are a thread. Each is joined before `job` ends, also if `work` panics.
     let start = |_| unsafe {
         let (mut thread, job) = (mem::zeroed(), (&raw const job).cast_mut().cast());
         let status = without_signals(|| libc::pthread_create(&mut thread, ptr::null(), run, job));
-        (status == 0).then(|| Joined(thread))
+        (status == 0).then(|| Joinable(thread))
     };
     let _helpers: Vec<_> = (0..count).map_while(start).collect();
     work()
@@ -141,8 +157,8 @@ pub(crate) fn on_another_thread<T: Send>(
     work: impl FnOnce() -> T + Send,
 ) -> io::Result<T> {
     let mut result = None;
-    // SAFETY: the thread is new, and is joined before anything that it borrows ends.
-    unsafe { libc::pthread_join(start(name, || result = Some(work()))?, ptr::null_mut()) };
+    // SAFETY: the thread is joined at once.
+    drop(unsafe { Joinable::start(name, || result = Some(work())) }?);
     Ok(result.expect("the thread has ended"))
 }
 

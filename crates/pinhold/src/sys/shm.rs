@@ -93,10 +93,17 @@ pub(crate) enum ByteLock {
 }
 
 impl ByteLock {
-    fn call(self, file: &File, command: libc::c_int, byte: u64) -> io::Result<libc::flock> {
+    /// A `len` of 0 reaches to any offset.
+    fn call(
+        self,
+        file: &File,
+        command: libc::c_int,
+        byte: u64,
+        len: i64,
+    ) -> io::Result<libc::flock> {
         // SAFETY: it is all integers.
         let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        (lock.l_type, lock.l_start, lock.l_len) = (self as _, byte as _, 1);
+        (lock.l_type, lock.l_start, lock.l_len) = (self as _, byte as _, len);
         // SAFETY: `lock` is valid for reading and writing.
         retry(|| check(unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) }))?;
         Ok(lock)
@@ -104,7 +111,7 @@ impl ByteLock {
 
     /// Takes it unless another open file is in the way, and says whether it did.
     pub(crate) fn try_take(self, file: &File, byte: u64) -> io::Result<bool> {
-        match self.call(file, libc::F_OFD_SETLK, byte) {
+        match self.call(file, libc::F_OFD_SETLK, byte, 1) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
                 Ok(false)
             }
@@ -114,12 +121,21 @@ impl ByteLock {
 
     /// Waits for it.
     pub(crate) fn take(self, file: &File, byte: u64) -> io::Result<()> {
-        self.call(file, libc::F_OFD_SETLKW, byte).map(drop)
+        self.call(file, libc::F_OFD_SETLKW, byte, 1).map(drop)
     }
 
     /// Whether an open file other than this one has locked the byte.
     pub(crate) fn is_taken(file: &File, byte: u64) -> io::Result<bool> {
-        let found = Self::Exclusive.call(file, libc::F_OFD_GETLK, byte)?;
+        Self::is_within(file, byte, 1)
+    }
+
+    /// The same for any byte from `first` on.
+    pub(crate) fn is_any_taken(file: &File, first: u64) -> io::Result<bool> {
+        Self::is_within(file, first, 0)
+    }
+
+    fn is_within(file: &File, byte: u64, len: i64) -> io::Result<bool> {
+        let found = Self::Exclusive.call(file, libc::F_OFD_GETLK, byte, len)?;
         Ok(libc::c_int::from(found.l_type) != Self::Released as libc::c_int)
     }
 }

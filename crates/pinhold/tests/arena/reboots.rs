@@ -21,12 +21,16 @@ fn reboot(folder: &Path) -> bool {
 
 #[test]
 fn an_arena_in_memory_has_no_mark_and_one_from_another_boot_is_refused() {
-    let (folder, builder) = named();
-    let builder = builder.size(MIB);
-    drop(builder.create().unwrap());
-    assert!(!reboot(folder.path()));
-    assert_fails(builder.open_or_create(), ErrorKind::Corrupt, "before a reboot");
-    builder.remove().and_then(|()| builder.create()).unwrap();
+    pinhold_testkit::alone(|| {
+        let (folder, builder) = named();
+        let builder = builder.size(MIB);
+        let arena = builder.create().unwrap();
+        assert!(!reboot(folder.path()));
+        // A living client shows that only the id differs, as between some containers.
+        drop((builder.open().unwrap(), arena));
+        assert_fails(builder.open_or_create(), ErrorKind::Corrupt, "before a reboot");
+        builder.remove().and_then(|()| builder.create()).unwrap();
+    });
 }
 
 #[test]

@@ -15,10 +15,14 @@ pub(super) const MIN_DISK_SIZE: usize = 1 << 20;
 pub(super) const MAX_DISK_SIZE: usize = 8 << 40;
 pub(super) const MAX_PATH_LEN: usize = 3072;
 pub(super) const MAX_SLOTS: usize = (1 << 16) - 1;
+/// A value of this length or more has a segment to itself, whose slot has the length.
+pub(super) const LONG_VALUE: usize = (1 << 26) - 1;
 /// What a segment's two files may take beyond their lengths.
 pub(super) const SEGMENT_OVERHEAD: usize = 8 << 10;
 /// What the folder and the marker may take.
 pub(super) const FOLDER_OVERHEAD: usize = 16 << 10;
+/// A disk has this many full segments, within the limits on their length.
+pub(super) const SEGMENTS: usize = 64;
 const MIN_SEGMENT_LEN: usize = 64 << 10;
 const MIN_TABLE_LEN: usize = 64 << 10;
 const SETTINGS_WORDS: usize = 9;
@@ -93,6 +97,10 @@ pub(super) struct KeeperState {
     pub(super) checkpoint: Word,
     /// The `errno` of a sync that failed, or 0.
     pub(super) failure: Word,
+    /// The sum of the prefix that an eviction last spared, and the number of the last segment up to
+    /// which all are mostly keys with that prefix. These are hints.
+    pub(super) spared_sum: Word,
+    pub(super) spared_through: Word,
 }
 
 /// A count of the catalog's splits, which readers check as in a seqlock.
@@ -185,13 +193,13 @@ pub(super) fn annex_start(segment: &Segment) -> usize {
 impl DiskSettings {
     /// The sizes for a disk of `size` bytes that has `segments` already, under an arena of `memory`.
     pub(super) fn sized(size: usize, segments: usize, memory: usize) -> Self {
-        let segment_len = (size / 64).clamp(MIN_SEGMENT_LEN, MAX_SEGMENT_LEN);
+        let segment_len = (size / SEGMENTS).clamp(MIN_SEGMENT_LEN, MAX_SEGMENT_LEN);
         let max_depth = (memory / 2 / MIN_TABLE_LEN).ilog2().min(12);
         Self {
             size,
             segment_len,
-            // Any two segments in a row have more than `segment_len` bytes together.
-            slots: ((2 * size / segment_len).max(segments) + 32).min(MAX_SLOTS),
+            // Any two segments in a row have more than `segment_len` bytes together, or a long value.
+            slots: ((2 * size / segment_len.min(LONG_VALUE)).max(segments) + 32).min(MAX_SLOTS),
             max_depth,
             table_len: ((memory / 2) >> max_depth) / PAGE * PAGE,
             mode: 0,
@@ -274,5 +282,19 @@ impl DiskSettings {
         });
         let fits = |it: &Self| annex_start(segment) + it.annex_len() <= segment.geometry.payload;
         settings.filter(fits).ok_or_else(damaged)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_values_have_slots_enough_to_fill_the_disk() {
+        for size in [1usize, 16, 500, 2048].map(|count| count << 30) {
+            let settings = DiskSettings::sized(size, 0, 8 << 30);
+            let (most, capacity) = (settings.slots * LONG_VALUE, settings.capacity());
+            assert!(most >= capacity, "{size}: the slots take {most} of {capacity} bytes");
+        }
     }
 }

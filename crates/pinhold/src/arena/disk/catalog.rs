@@ -6,7 +6,7 @@
 
 use twox_hash::XxHash3_128;
 
-use super::annex::{Annex, DiskSettings};
+use super::annex::{Annex, DiskSettings, LONG_VALUE};
 use super::record::{LINE_BITS, RECORD_ALIGN, RecordAddress, SegmentId, charge_of};
 use crate::Result;
 use crate::arena::format::{LINE, PAGE, Word, directory};
@@ -14,9 +14,7 @@ use crate::arena::shared::{AnyBits, Segment, damaged};
 use crate::sys::prefetch;
 
 const ROWS: usize = 16;
-const LEN_BITS: u32 = 26;
-/// A value of this length or more has a segment to itself, whose slot has the length.
-pub(super) const LONG_VALUE: usize = (1 << LEN_BITS) - 1;
+const LEN_BITS: u32 = LONG_VALUE.count_ones();
 
 /// The parts of a row's `rest`, below the digest's high bits.
 const KEY_LEN_SHIFT: u32 = 17;

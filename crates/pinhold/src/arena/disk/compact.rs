@@ -5,20 +5,17 @@
 
 use std::cmp::Reverse;
 
-use super::annex::SEGMENT_OVERHEAD;
+use super::annex::{KeeperState, SEGMENT_OVERHEAD};
 use super::catalog::Listed;
 use super::files;
 use super::folder::SegmentPart;
 use super::keeper::Keeper;
 use super::log::{Effect, LockedLog};
-use super::record::{RecordAddress, RecordHead, SegmentId, charge_of};
+use super::record::{RecordAddress, RecordHead, SegmentId, charge_of, sum_of};
 use super::scan::{SegmentReader, Summary};
 use super::tier::Tier;
 use crate::Result;
 use crate::arena::shared::Patience;
-
-/// So many of the oldest segments are tried for one that is not mostly spared keys.
-const EVICTION_TRIES: usize = 4;
 
 /// What becomes of the live values of a segment.
 #[derive(Clone, Copy)]
@@ -144,8 +141,14 @@ impl<'a> Keeper<'a> {
     /// Evicts from the oldest segment that has values to evict, and says whether one had.
     pub(super) fn evict(&self, spared: Option<&[u8]>) -> Result<bool> {
         let (all, slots) = (self.tier.segments(), self.catalog.annex.slots);
+        let KeeperState { spared_sum, spared_through, .. } = self.state;
+        if let Some(sum) = spared.map(sum_of).filter(|&sum| sum != spared_sum.get()) {
+            spared_through.set(0);
+            spared_sum.set(sum);
+        }
+        let passed = spared.map_or(0, |_| spared_through.get());
         let with_values = all.iter().filter(|&&(slot, _)| slots[slot].live.get() != 0);
-        for &(slot, id) in with_values.take(EVICTION_TRIES) {
+        for &(slot, id) in with_values.filter(|(_, id)| id.number > passed) {
             let (candidate, mut kept) = (Candidate { slot, id, all: &all }, 0);
             if let Some(prefix) = spared {
                 for head in self.tier.summary(slot, id)?.heads() {
@@ -157,6 +160,10 @@ impl<'a> Keeper<'a> {
             }
             if kept <= slots[slot].live.get() / 2 {
                 return self.clean(&candidate, Fate::Evicted { spared }).map(|()| true);
+            }
+            // The newest segment may yet get other keys.
+            if all.last().is_some_and(|&(_, newest)| newest != id) {
+                spared_through.set(id.number);
             }
         }
         Ok(false)
@@ -171,6 +178,10 @@ impl<'a> Keeper<'a> {
                 log.trim(|_| Ok(()))?;
                 log.state.active.set(0);
             }
+        }
+        // A kill that is carried over must not reach the device before the value that made it.
+        if about.settled().0 < about.end.get() as usize {
+            self.checkpoint()?;
         }
         let kills = self.move_values(candidate, &self.tier.summary(slot, id)?, fate)?;
         for pair in kills.chunks(2) {
@@ -212,10 +223,13 @@ impl<'a> Keeper<'a> {
         let (mut reader, mut kills) = (SegmentReader::new(id, file.as_ref()), Vec::new());
         // Second chances are bounded, so that each eviction frees something.
         let mut chances = self.catalog.annex.slots[slot].live.get() as usize / 3;
+        // Under a small arena, one segment may have all the keys that the catalog takes.
+        let mut victims = self.catalog.max_keys() / 8;
         for head in summary.heads() {
             let mut needed = candidate.needed(&head);
             if let (Some(listed), Some(key)) = (self.live(id, &head)?, head.key) {
                 let stays = match fate {
+                    _ if victims == 0 => true,
                     Fate::Evicted { spared } if !spared.is_some_and(|it| key.starts_with(it)) => {
                         let left = chances.checked_sub(head.charge());
                         let was_used = left.is_some() && self.was_used(&listed, key)?;
@@ -236,6 +250,7 @@ impl<'a> Keeper<'a> {
                         let effect = Effect::Removes(listed, Some(key));
                         log.append(RecordHead::note(kills()), &[], effect)?;
                         log.state.evictions.add(1);
+                        victims -= 1;
                     }
                 }
                 self.state.progress.add(1);

@@ -5,7 +5,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use crate::sys::descriptor::past_streams;
@@ -65,12 +65,13 @@ pub(super) fn create(path: &Path, mode: u32) -> io::Result<()> {
     }
 }
 
-/// Removes a file, if it exists. It is emptied first, because other processes may have it open.
+/// Removes a file, if it exists. Other processes may have it open, so it is emptied too, unless a
+/// copy of the folder has a hard link to it.
 pub(super) fn delete(path: &Path) -> io::Result<()> {
     let Some(file) = if_found(open(path, 0))? else { return Ok(()) };
-    truncate(&file, 0)?;
     before(FileStep::Change)?;
-    fs::remove_file(path)
+    fs::remove_file(path)?;
+    if file.metadata()?.nlink() == 0 { truncate(&file, 0) } else { Ok(()) }
 }
 
 pub(super) fn gone() -> io::Error {

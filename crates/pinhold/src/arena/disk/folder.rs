@@ -216,8 +216,10 @@ impl Tenancy {
     /// Whether the arena can still be opened.
     fn exists(&self) -> bool {
         let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&self.path);
-        let geometry = file.ok().and_then(|file| read_geometry(&file, "").ok());
-        geometry.is_some_and(|it| it.id == self.arena && !is_of_an_earlier_boot(&it))
+        file.is_ok_and(|file| {
+            let geometry = read_geometry(&file, "");
+            geometry.is_ok_and(|it| it.id == self.arena && !is_of_an_earlier_boot(&file, &it))
+        })
     }
 }
 

@@ -9,13 +9,14 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use super::annex::{
-    FOLDER_OVERHEAD, JOURNAL_LEN, KeeperState, LogState, SEGMENT_OVERHEAD, annex_start,
+    FOLDER_OVERHEAD, JOURNAL_LEN, KeeperState, LONG_VALUE, LogState, SEGMENT_OVERHEAD, annex_start,
 };
-use super::catalog::{Catalog, CatalogRow, Digest, LONG_VALUE, Listed, Location};
+use super::catalog::{Catalog, CatalogRow, Digest, Listed, Location};
 use super::files;
 use super::folder::{SegmentPart, refusal};
 use super::record::{RECORD_ALIGN, RecordHead, SegmentId, sum_of};
 use super::tier::Tier;
+use crate::arena::block::Block;
 use crate::arena::format::{Kind, LINE, PAGE, Word, directory};
 use crate::arena::heap::Shape;
 use crate::arena::keys::Purpose;
@@ -256,7 +257,7 @@ impl<'a> LockedLog<'a> {
         let is_short = value.len() < STRIDE / 8 && head.offset / STRIDE != head.end() / STRIDE;
         let room = self.tier.settings.limit_for_puts().saturating_sub(self.state.used());
         let is_extended = is_short && room > 2 * STRIDE;
-        let end = if is_extended { head.end().next_multiple_of(STRIDE) } else { head.end() };
+        let end = if is_extended { (head.end() + 1).next_multiple_of(STRIDE) } else { head.end() };
         let padding = &ZEROES[..end - head.value_start() - value.len()];
         let write = || {
             let file = self.tier.values(slot, id)?.ok_or_else(files::gone)?;
@@ -282,11 +283,7 @@ impl<'a> LockedLog<'a> {
     /// Makes the first table, or one that takes the keys of table `number` that have `bit` set.
     #[cold]
     pub(super) fn add_table(&self, split: Option<(usize, u32)>) -> Result<()> {
-        let mut shape = Shape::new(self.tier.settings.table_len, LINE);
-        // It cannot be evicted, so it is kept away from the values.
-        shape.from_end = true;
-        let home = Home::only(self.client.geometry.sub_pools - 1);
-        let mut block = self.tier.memory.allocate(shape, Some(home), &Purpose::default())?;
+        let mut block = self.block_for_table()?;
         block.fill(0);
         let (offset, record) = (block.offset(), block.owned()?.1.record);
         let table = self.catalog.table_at(offset)?;
@@ -301,6 +298,25 @@ impl<'a> LockedLog<'a> {
         self.finish_split()?;
         self.guard.set_needs_repair(false);
         Ok(())
+    }
+
+    /// A table never moves, so it must leave a run in which the longest value can be read.
+    fn block_for_table(&self) -> Result<Block> {
+        let (geometry, mut misplaced) = (&self.client.geometry, Vec::new());
+        let first = geometry.payload + self.tier.longest_value();
+        let mut shape = Shape::new(self.tier.settings.table_len, LINE);
+        shape.from_end = true;
+        let below = geometry.size.saturating_sub(self.catalog.bytes() + shape.len);
+        let purpose = Purpose { at_or_below: Some((below / PAGE) as u32), ..Purpose::default() };
+        loop {
+            let home = Home::only(geometry.sub_pools - 1);
+            match self.tier.memory.allocate(shape, Some(home), &purpose) {
+                Ok(block) if block.offset() >= first => return Ok(block),
+                Ok(block) => misplaced.push(block),
+                // The program's own blocks and views may have all the rest.
+                Err(error) => return misplaced.into_iter().max_by_key(Block::offset).ok_or(error),
+            }
+        }
     }
 
     /// Frees a new table that did not reach the directory, or else ends its split.

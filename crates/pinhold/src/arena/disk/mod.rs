@@ -2,8 +2,9 @@
 //! `docs/disk-format.md`.
 //!
 //! Each put or removal appends a record to the newest *segment* before it returns. The *catalog*, in
-//! the arena, says where each key's record is. Readers take no lock. Writers take the log's lock, and
-//! whoever syncs or compacts takes the keeper's lock before that. Both come before the keys' lock.
+//! the arena, says where each key's record is. Readers take no lock of the disk. Writers take the log's
+//! lock, and whoever syncs or compacts takes the keeper's lock before that. Both come before the keys'
+//! lock.
 
 // Layers, lowest first.
 mod files;
@@ -31,6 +32,7 @@ mod write;
 mod fetch;
 mod listing;
 mod recover;
+mod syncer;
 mod verify;
 
 mod service;

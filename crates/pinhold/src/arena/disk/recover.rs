@@ -7,11 +7,12 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 
-use super::catalog::{LONG_VALUE, Location};
+use super::annex::{LONG_VALUE, SEGMENTS};
+use super::catalog::Location;
 use super::files;
 use super::folder::{SegmentPart, refusal};
 use super::log::{Effect, LockedLog};
-use super::record::{RecordAddress, RecordHead, SegmentId};
+use super::record::{HEAD_LEN, RecordAddress, RecordHead, SegmentId};
 use super::scan::{SegmentReader, Summary};
 use super::tier::Tier;
 use crate::arena::shared::Patience;
@@ -42,6 +43,18 @@ impl Tier {
                     .try_for_each(delete)
                     .map_err(|it| self.unwritable(&it))?;
             } else {
+                // Compaction must find room for all of a segment that it moves.
+                let charge = summary.end + summary.bytes.len();
+                if charge > self.settings.segment_len && summary.heads().nth(1).is_some() {
+                    let why = format!(
+                        "it has a file of {}, which is too long for a `disk_size` of {}. Give the \
+                         size that it had, or at least {} MiB.",
+                        ByteSize(summary.end),
+                        ByteSize(self.settings.size),
+                        (charge * SEGMENTS).div_ceil(1 << 20)
+                    );
+                    return Err(refusal(&self.folder.path, ErrorKind::InvalidInput, why));
+                }
                 log.replay(slot, id, &summary, &mut replay)?;
             }
         }
@@ -82,6 +95,11 @@ impl Tier {
         }
         let len_of = |file: &File| file.metadata().map(|it| it.len() as usize).map_err(cannot);
         let len = values.as_ref().map_or(Ok(0), len_of)?;
+        // After a sync has failed, the page cache has clean pages that the device has not.
+        values
+            .iter()
+            .chain(&summary)
+            .for_each(|it| files::advise(it, 0, libc::POSIX_FADV_DONTNEED));
         let stored = folder.summary_of(id).map_err(cannot)?;
         let found = SegmentReader::new(id, values.as_ref()).summarize(&stored, len, true);
         let found = found.map_err(cannot)?;
@@ -93,6 +111,10 @@ impl Tier {
             let sound = found.bytes.iter().zip(&stored).take_while(|(new, old)| new == old).count();
             let rewrite = || {
                 if let Some(values) = &values {
+                    // A summary that is damaged later would vouch for these heads.
+                    for &at in found.torn.iter().filter(|&&at| at < found.end) {
+                        files::write(values, [&[0; HEAD_LEN]], at)?;
+                    }
                     files::truncate(values, len.min(found.end))?;
                     files::sync(values)?;
                 }

@@ -32,6 +32,8 @@ pub(super) struct Summary {
     pub(super) end: usize,
     /// How many stretches of the values' file were passed over because they have no whole record.
     pub(super) holes: usize,
+    /// The offsets of the whole heads whose values are torn.
+    pub(super) torn: Vec<usize>,
 }
 
 impl Summary {
@@ -134,6 +136,8 @@ impl<'a> SegmentReader<'a> {
             if found.bytes.len() < torn_from || self.has_sum(value, head.value_sum)? {
                 found.holes += usize::from(at > found.end);
                 found.push(&head, &copy);
+            } else {
+                found.torn.push(at);
             }
             ahead = if head.end() - at < LONG_RECORD { WINDOW } else { LONGEST_HEAD };
             at = head.end();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::listing::DiskKeys;
 use super::log::STRIDE;
+use super::syncer::Syncer;
 use super::tier::Tier;
 use crate::Result;
 use crate::arena::backing::{Backing, DiskStats, Listing, Receipt, Written};
@@ -12,30 +13,30 @@ use crate::arena::opened::Arena;
 use crate::arena::shared::Patience;
 use crate::arena::view::View;
 
-struct Service(Arc<Tier>);
+struct Service(Syncer);
 
 /// The client of the tier's memory, with the disk under it.
 pub(super) fn serve(tier: Tier) -> Arena {
     let mut arena = tier.memory.clone();
-    arena.disk = Some(Arc::new(Service(Arc::new(tier))));
+    arena.disk = Some(Arc::new(Service(Syncer::new(tier))));
     arena
 }
 
 impl Backing for Service {
     fn folder(&self) -> &Path {
-        &self.0.settings.path
+        &self.0.tier.settings.path
     }
 
     fn evicts(&self) -> bool {
-        self.0.settings.evicts
+        self.0.tier.settings.evicts
     }
 
     fn read(&self, keys: &[&[u8]], views: &mut [Option<View>]) -> Result<()> {
-        self.0.fetch(keys, views)
+        self.0.tier.fetch(keys, views)
     }
 
     fn value_len(&self, key: &[u8]) -> Result<Option<usize>> {
-        let catalog = self.0.catalog();
+        let catalog = self.0.tier.catalog();
         Ok(catalog.find(catalog.digest(key))?.map(|listed| listed.value_len))
     }
 
@@ -46,57 +47,58 @@ impl Backing for Service {
         replace: bool,
         spared: Option<&[u8]>,
     ) -> Result<Written> {
-        self.0.put(key, value, replace, spared)
+        self.0.tier.put(key, value, replace, spared).inspect(|_| self.0.after_change())
     }
 
     fn is_current(&self, receipt: &Receipt) -> bool {
-        self.0.still_has(receipt)
+        self.0.tier.still_has(receipt)
     }
 
     fn remove(&self, key: &[u8]) -> Result<bool> {
-        self.0.remove_key(key)
+        self.0.tier.remove_key(key).inspect(|_| self.0.after_change())
     }
 
     fn key_count(&self) -> Result<usize> {
-        let header = self.0.catalog().annex.header;
+        let header = self.0.tier.catalog().annex.header;
         // A writer that died in a commit may have left the count one off.
         let is_open = header.journal.len.get() != 0;
-        let _locked = is_open.then(|| self.0.lock_log(Patience::Full)).transpose()?;
+        let _locked = is_open.then(|| self.0.tier.lock_log(Patience::Full)).transpose()?;
         Ok(header.log.keys.get() as usize)
     }
 
     fn listing(&self) -> Box<dyn Listing> {
-        Box::new(DiskKeys::new(self.0.clone()))
+        Box::new(DiskKeys::new(self.0.tier.clone()))
     }
 
     fn flush(&self) -> Result<()> {
-        self.0.keeper(Patience::Full)?.checkpoint()
+        self.0.tier.keeper(Patience::Full)?.checkpoint()
     }
 
     fn compact(&self) -> Result<()> {
-        let keeper = self.0.keeper(Patience::Full)?;
+        let keeper = self.0.tier.keeper(Patience::Full)?;
         self.0
+            .tier
             .segments()
             .into_iter()
             .try_for_each(|(slot, _)| keeper.compact_if_cheap(slot).map(drop))
     }
 
     fn check(&self) -> Result<()> {
-        self.0.verify()
+        self.0.tier.verify()
     }
 
     fn counts(&self) -> (usize, u64) {
-        let log = &self.0.catalog().annex.header.log;
+        let log = &self.0.tier.catalog().annex.header.log;
         (log.keys.get() as usize, log.evictions.get())
     }
 
     fn stats(&self) -> DiskStats {
-        let (catalog, settings) = (self.0.catalog(), &self.0.settings);
+        let (catalog, settings) = (self.0.tier.catalog(), &self.0.tier.settings);
         let (log, traffic) = (&catalog.annex.header.log, &catalog.annex.header.traffic);
-        let (uses_io_uring, reads_directly) = self.0.ways_to_read();
+        let (uses_io_uring, reads_directly) = self.0.tier.ways_to_read();
         let active = catalog.annex.slots.get((log.active.get() as usize).wrapping_sub(1));
         let end = active.map_or(0, |about| about.end.get() as usize);
-        let padding = if end < STRIDE { 0 } else { end.wrapping_neg() % STRIDE };
+        let padding = if end < STRIDE { 0 } else { STRIDE - end % STRIDE };
         DiskStats {
             size: settings.size,
             capacity: settings.capacity(),

@@ -12,6 +12,7 @@ use super::folder::{DiskFolder, SegmentPart};
 use super::reader::{BatchReader, Errand, MAX_DIRECT_ALIGN, new_ring};
 use super::record::SegmentId;
 use super::scan::{SegmentReader, Summary};
+use crate::arena::format::PAGE;
 use crate::arena::opened::Arena;
 use crate::runtime::callback::say;
 use crate::runtime::fork::PerProcess;
@@ -56,6 +57,11 @@ impl Tier {
     pub(super) fn catalog(&self) -> Catalog<'_> {
         let (segment, settings) = (&self.memory.member().segment, &self.settings);
         Catalog { segment, settings, annex: settings.annex(segment).expect("`new` has checked it") }
+    }
+
+    /// The catalog's tables keep out of this many bytes at the payload's start.
+    pub(super) fn longest_value(&self) -> usize {
+        self.memory.capacity() / 4 / PAGE * PAGE
     }
 
     /// A segment's values, for plain reads and writes, unless the file is gone.

@@ -10,15 +10,12 @@ use super::log::{Effect, LockedLog, STRIDE};
 use super::record::{RecordHead, sum_of};
 use super::tier::Tier;
 use crate::arena::backing::{Receipt, Written};
-use crate::arena::format::PAGE;
 use crate::arena::shared::{Patience, unless_busy};
 use crate::runtime::callback::say;
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// Writing to the device starts after each this many bytes, so that a sync finds little to do.
 const WRITE_BEHIND: usize = 2 << 20;
-/// A checkpoint follows each this many bytes. That bounds what a reopening must verify.
-const CHECKPOINT: u64 = 32 << 20;
 /// The file system is asked for its free space at least this often.
 const ALLOWANCE: usize = 4 << 20;
 /// Puts leave this many slots to compaction, and removals one fewer.
@@ -99,6 +96,7 @@ impl Tier {
     ) -> Result<Written> {
         self.check_readable(value.len())?;
         let digest = self.catalog().digest(key);
+        self.catalog().prefetch(digest);
         let head = RecordHead {
             key: Some(key),
             value_len: value.len(),
@@ -115,6 +113,10 @@ impl Tier {
             }
             let (row, effect) = match old {
                 Some(old) => (old.row, Effect::Replaces(old)),
+                // More keys might not fit under the next arena's seed.
+                None if log.state.keys.get() >= log.catalog.max_keys() as u64 => {
+                    return Ok(Err(Shortage::Row));
+                }
                 None => {
                     let Some(row) = log.row_for(digest)? else { return Ok(Err(Shortage::Row)) };
                     row.prepare(digest, key.len());
@@ -130,15 +132,15 @@ impl Tier {
         })
     }
 
-    /// Refuses a value that memory could not hold even if it were empty.
+    /// Refuses a value that memory might not hold, once the catalog has grown.
     fn check_readable(&self, len: usize) -> Result<()> {
-        let most = self.memory.capacity().saturating_sub(self.catalog().bytes() + 2 * PAGE);
+        let most = self.longest_value();
         if len <= most {
             return Ok(());
         }
         let message = format!(
-            "cannot store {} ({len} bytes): a value is read into memory, where the arena has {most} \
-             bytes for it. Create a larger arena, or store it in parts.",
+            "cannot store {} ({len} bytes): a value is read into memory, where the arena keeps a \
+             quarter, {most} bytes, for it. Create a larger arena, or store it in parts.",
             ByteSize(len)
         );
         Err(Error::new(ErrorKind::Exhausted, message))
@@ -248,9 +250,6 @@ impl Tier {
                 // The last folio is left, since the next record would have to wait for its write.
                 let end = about.end.get() as usize / STRIDE * STRIDE;
                 files::start_writing(&file, about.settled().0..end);
-            }
-            if log.written.get().wrapping_sub(annex.header.keeper.checkpoint.get()) >= CHECKPOINT {
-                self.keeper(Patience::Brief)?.checkpoint()?;
             }
         }
         if let Some(slot) = upkeep.emptied {

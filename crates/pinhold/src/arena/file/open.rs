@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use crate::arena::format::{Geometry, SETTINGS_LEN, Unreadable, boot_mark};
+use crate::sys::shm::ByteLock;
 use crate::{Error, ErrorKind, Result};
 
 /// An error of the system, of the kind that fits it.
@@ -54,8 +55,10 @@ pub(crate) fn this_boot() -> Option<u64> {
 }
 
 /// Whether an arena's file has outlasted a reboot, after which any of its pages may be an old one.
-pub(crate) fn is_of_an_earlier_boot(geometry: &Geometry) -> bool {
+/// Some containers have a boot id of their own, so a file with any client's lock is of this boot.
+pub(crate) fn is_of_an_earlier_boot(file: &File, geometry: &Geometry) -> bool {
     geometry.boot.is_some_and(|made_in| this_boot().is_some_and(|now| now != made_in))
+        && !ByteLock::is_any_taken(file, 1).unwrap_or(false)
 }
 
 /// Whether `path` still leads to `file`.

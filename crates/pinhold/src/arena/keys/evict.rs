@@ -33,6 +33,8 @@ pub(crate) struct Purpose<'k> {
     pub(crate) key_block: Option<Shape>,
     /// Keys that start with this are not evicted.
     pub(crate) spared: Option<&'k [u8]>,
+    /// For a block that will never move: the last place from this page down is evicted, however young.
+    pub(crate) at_or_below: Option<u32>,
 }
 
 pub(crate) enum Eviction {
@@ -66,6 +68,7 @@ impl<'a> LockedKeys<'a> {
     ) -> Result<Eviction> {
         let protected = self.client.protected();
         let survey = Survey::new(self.client.segment, shape, &protected, purpose.spared);
+        let lead = purpose.at_or_below.and_then(|page| survey.last_place(page)).or(lead);
         let place = lead.and_then(|first| survey.confirm(first)).or_else(|| survey.choose());
         if place.is_none() && lead.is_none() {
             return Ok(Eviction::NoPlace);

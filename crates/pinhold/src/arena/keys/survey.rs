@@ -276,6 +276,14 @@ impl<'a> Survey<'a> {
         })
     }
 
+    /// The first page of the last place that starts at `page` or before.
+    #[cold]
+    pub(super) fn last_place(&self, page: u32) -> Option<u32> {
+        let start_of = |page: u32| self.segment.start_of(page, u32::MAX);
+        std::iter::successors(start_of(page), |first| start_of(first.checked_sub(1)?))
+            .find(|&first| self.place_at(first, self.shape.run()).is_ok())
+    }
+
     /// The first run that has room for the block without its tables, if those can leave it and
     /// `extra` pages remain. This reads the whole arena.
     pub(super) fn obstructed(&self, extra: u32) -> Option<Obstructed> {

@@ -92,14 +92,27 @@ fn other_files_a_newer_format_and_too_small_a_size_are_refused_and_left_alone() 
         (0..100).for_each(|key| put(&arena, key, 30_000).unwrap());
         arena.flush().unwrap();
         drop(arena);
-        refused(&builder.clone().disk(folder.path(), 2 * MIB), InvalidInput, "`disk_size`");
+        refused(&builder.clone().disk(folder.path(), 6 * MIB), InvalidInput, "at least 8 MiB");
         fs::write(&newer, "").unwrap();
         refused(&builder, Unsupported, "format 2");
         fs::remove_file(newer).unwrap();
-        for size in [4 * MIB, 1 << 40] {
+        for size in [7 * MIB + MIB / 2, 1 << 40] {
             let arena = builder.clone().size(4 * MIB).disk(folder.path(), size).create().unwrap();
             (0..100).for_each(|key| assert_has(&arena, key, 30_000));
         }
+    });
+}
+
+#[test]
+fn a_copy_made_of_hard_links_outlasts_the_original() {
+    alone(|| {
+        let ((folder, builder), copy) = (in_shm(MIB, MIB), named().0);
+        put(&builder.create().unwrap(), 0, 1000).unwrap();
+        for path in files(folder.path(), "") {
+            fs::hard_link(&path, copy.path().join(path.file_name().unwrap())).unwrap();
+        }
+        builder.create().unwrap().clear().unwrap();
+        assert_has(&builder.disk(copy.path(), MIB).create().unwrap(), 0, 1000);
     });
 }
 

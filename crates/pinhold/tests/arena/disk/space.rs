@@ -143,10 +143,12 @@ fn a_disk_that_evicts_keeps_the_newest_values_and_those_in_use() {
 fn a_dataset_evicts_others_and_never_itself() {
     let (_folder, builder) = in_shm(MIB, 4 * MIB);
     let arena = builder.when_full(WhenFull::Evict).create().unwrap();
-    (0..1000).for_each(|key| put(&arena, key << 8, 8000).unwrap());
     let store = |key: &u32| {
         arena.sparing(b"set/").put_if_absent(format!("set/{key}").as_bytes(), &[1; 8000])
     };
+    // The oldest segments are its own.
+    assert!((0..40).all(|key| store(&key).unwrap()));
+    (0..330).for_each(|key| put(&arena, key << 8, 8000).unwrap());
     let count = (0..1000).take_while(|key| store(key).is_ok()).count();
     assert!((350..500).contains(&count), "{count}");
     assert!((0..count).all(|key| arena.contains(format!("set/{key}")).unwrap()));
@@ -158,7 +160,7 @@ fn the_catalog_grows_to_its_limit_and_says_so() {
         let (folder, builder) = in_shm(2 * MIB, 64 * MIB);
         let arena = builder.create().unwrap();
         let count = (0..).take_while(|&key| put(&arena, key, 8).is_ok()).count();
-        assert!(count >= stats(&arena).max_keys() && stats(&arena).catalog_bytes() <= MIB);
+        assert!(count == stats(&arena).max_keys() && stats(&arena).catalog_bytes() <= MIB);
         assert_fails(put(&arena, count as u64, 8), Exhausted, "larger arena");
         put(&arena, 0, 9).unwrap();
         arena.check().unwrap();
@@ -166,20 +168,60 @@ fn the_catalog_grows_to_its_limit_and_says_so() {
         let before = footprint(folder.path());
         assert_fails(builder.clone().size(MIB).create(), Exhausted, "more keys");
         assert!(footprint(folder.path()) >= before);
-        let arena = builder.size(4 * MIB).create().unwrap();
+        let arena = builder.create().unwrap();
         assert_eq!(BTreeSet::from_iter(arena.keys().map(Result::unwrap)).len(), count);
     });
 }
 
 #[test]
-fn a_value_may_be_longer_than_a_segment_but_not_than_memory() {
-    let (_folder, builder) = on_disk(4 * MIB, 8 * MIB);
+fn a_full_catalog_evicts_few_keys_at_once() {
+    let (_folder, builder) = in_shm(MIB, 1 << 30);
+    let arena = builder.when_full(WhenFull::Evict).create().unwrap();
+    let most = stats(&arena).max_keys();
+    (0..=most).for_each(|key| put(&arena, key as u64, 8).unwrap());
+    assert_eq!(arena.key_count().unwrap(), most - most / 8 + 1);
+}
+
+#[test]
+fn the_longest_value_can_be_read_after_the_catalog_has_grown_in_a_full_memory() {
+    let (_folder, builder) = in_shm(MIB, 64 * MIB);
+    let arena = builder.create().unwrap();
+    let longest = arena.capacity() / 4 / 4096 * 4096;
+    put(&arena, 0, longest).unwrap();
+    for key in 1..stats(&arena).max_keys() as u64 {
+        put(&arena, key, 500).unwrap();
+        // A value that is read just after its put is admitted, so memory turns over.
+        assert_has(&arena, key, 500);
+    }
+    assert_has(&arena, 0, longest);
+}
+
+#[test]
+fn a_thread_makes_checkpoints_and_ends_with_the_arena() {
+    alone(|| {
+        let threads = || fs::read_dir("/proc/self/task").unwrap().count();
+        let ((folder, builder), before) = (on_disk(4 * MIB, 1 << 30), threads());
+        let arena = builder.create().unwrap();
+        let value = vec![7; 500_000];
+        (0..80u8).for_each(|key| arena.put([key], &value).unwrap());
+        drop(arena);
+        let summaries = files(folder.path(), "summary");
+        assert!(summaries[..2].iter().all(|path| path.metadata().unwrap().len() > 0));
+        assert_eq!(builder.create().unwrap().key_count().unwrap(), 80);
+        // The kernel lists a thread for a moment after it has been joined.
+        pinhold_testkit::eventually("the threads have ended", || threads() == before);
+    });
+}
+
+#[test]
+fn a_value_may_be_longer_than_a_segment_but_not_than_a_quarter_of_memory() {
+    let (_folder, builder) = on_disk(16 * MIB, 8 * MIB);
     let arena = builder.when_full(WhenFull::Evict).create().unwrap();
     (0..3).for_each(|key| put(&arena, key, 3 * MIB).unwrap());
-    assert_fails(put(&arena, 9, arena.capacity()), Exhausted, "read into memory");
+    assert_fails(put(&arena, 9, 4 * MIB), Exhausted, "read into memory");
     (1..3).for_each(|key| assert_has(&arena, key, 3 * MIB));
 
-    let (_folder, builder) = in_shm(4 * MIB, MIB);
+    let (_folder, builder) = in_shm(8 * MIB, MIB);
     let arena = builder.when_full(WhenFull::Evict).create().unwrap();
     put(&arena, 0, 100).unwrap();
     assert_fails(put(&arena, 1, MIB), Exhausted, "`disk_size`");
@@ -189,7 +231,7 @@ fn a_value_may_be_longer_than_a_segment_but_not_than_memory() {
 #[test]
 fn a_value_of_over_64_mib_comes_back() {
     alone(|| {
-        let (_folder, builder) = on_disk(80 * MIB, 64 << 30);
+        let (_folder, builder) = on_disk(272 * MIB, 64 << 30);
         let arena = builder.create().unwrap();
         [100, 64 * MIB, 100]
             .into_iter()

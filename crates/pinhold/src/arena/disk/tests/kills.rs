@@ -180,7 +180,7 @@ fn creating_an_arena_on_a_folder_that_was_not_flushed() {
 }
 
 #[test]
-fn a_stopped_client_holds_up_no_reader() {
+fn a_stopped_client_holds_up_no_reader_while_memory_has_room() {
     let run = || {
         for writes in 0.. {
             let folder = new_folder();

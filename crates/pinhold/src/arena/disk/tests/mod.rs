@@ -1,5 +1,6 @@
 //! Kills, stops, power cuts and failing calls, at each step of the disk's protocols.
 
+mod cuts;
 mod faults;
 mod kills;
 mod power;
@@ -56,6 +57,10 @@ fn files_in(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     fs::read_dir(folder).unwrap().map(read).collect()
 }
 
+fn write_all(folder: &Path, files: &BTreeMap<String, Vec<u8>>) {
+    files.iter().for_each(|(name, bytes)| fs::write(folder.join(name), bytes).unwrap());
+}
+
 /// Asserts that a flush keeps exactly what the arena has, and that no dead value ever comes back.
 #[track_caller]
 fn assert_lasts(arena: Arena, folder: &Path) {
@@ -67,9 +72,7 @@ fn assert_lasts(arena: Arena, folder: &Path) {
     // Removals alone leave the older segments in place, with any value that nothing has killed.
     let removed = Vec::from_iter(before.keys().copied().filter(|key| key % 4 != 3));
     let copy = new_folder();
-    files_in(folder)
-        .iter()
-        .for_each(|(name, bytes)| fs::write(copy.path().join(name), bytes).unwrap());
+    write_all(copy.path(), &files_in(folder));
     assert_eq!(contents(&on(copy.path(), WhenFull::Refuse).create().unwrap()), before);
     removed.iter().for_each(|&key| assert!(arena.remove_key([key]).unwrap()));
     drop(arena);

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use super::super::files::FileStep;
 use super::super::files::watch::WATCHER;
-use super::{assert_lasts, contents, files_in, new_folder, on, put};
+use super::{assert_lasts, contents, files_in, new_folder, on, put, write_all};
 use crate::arena::WhenFull;
 use crate::testkit::Random;
 
@@ -84,7 +84,7 @@ impl Bench {
     fn cut(&mut self) {
         let copy = new_folder();
         let image = self.device.after_cut(&files_in(&self.folder), &mut self.random);
-        image.iter().for_each(|(name, bytes)| fs::write(copy.path().join(name), bytes).unwrap());
+        write_all(copy.path(), &image);
         let arena = on(copy.path(), WhenFull::Refuse).create().unwrap();
         let found = contents(&arena);
         for (key, allowed) in (0..).zip(&self.allowed) {
@@ -122,7 +122,7 @@ fn cut_while_working(seed: u64, when_full: WhenFull, longest: usize, stride: usi
         }
         Ok(())
     })));
-    let builder = on(folder.path(), when_full);
+    let builder = on(folder.path(), when_full).size(2 << 20);
     let (mut arena, mut written) = (builder.create().unwrap(), 0);
     for version in (0..=u8::MAX).cycle().take_while(|_| bench.borrow().cuts < cuts) {
         let (key, len) = (random.below(KEYS), 2 * random.size(1, longest / 2));
