@@ -11,10 +11,10 @@ use crate::runtime::callback::say;
 use crate::runtime::fork::PerProcess;
 use crate::sys::sync::lock;
 
-/// A checkpoint is due after this many bytes. That bounds what a reopening must verify.
-const CHECKPOINT: u64 = 32 << 20;
-/// A writer that is this far ahead of the last checkpoint waits for the thread.
-const MOST_AHEAD: u64 = 4 * CHECKPOINT;
+/// A checkpoint is due after this many bytes, which until then take room in the page cache.
+const CHECKPOINT: u64 = 8 << 20;
+/// A writer that is this far ahead waits for the thread. That bounds what a reopening must verify.
+const MOST_AHEAD: u64 = 128 << 20;
 /// While another client is the keeper, a thread is started only after each this many bytes.
 const RETRY: u64 = 2 << 20;
 
