@@ -102,6 +102,8 @@ void transports(const Domain &domain, fid_domain *fabric, const fi_info *info, u
     GIVES(Domain, Domain::fabric(fabric, info, PINHOLD_ACCEPT_OWN_CACHE, options));
     GIVES(Domain, Domain::ucx(ucx));
     GIVES(Domain, Domain::ucx(ucx, PINHOLD_ACCEPT_OWN_CACHE, options));
+    GIVES(Domain, Domain::cuda(0));
+    GIVES(Domain, Domain::cuda(1, PINHOLD_CUDA_ALLOW_CACHING, options));
     GIVES(Domain, Domain::several({domain.raw()}));
     GIVES(Domain, Domain::several({domain.raw()}, options, choose, nullptr));
     GIVES(ibv_pd *, domain.verbs_pd());

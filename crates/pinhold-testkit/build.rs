@@ -1,4 +1,4 @@
-//! Builds the libraries of `loops/`, where this machine has what they need. The tests that would
+//! Builds the libraries of `loops/` and `gpu/`, where this machine has what they need. The tests that would
 //! load a missing one say that they are skipped.
 
 use std::process::Command;
@@ -16,5 +16,11 @@ fn main() {
             compiler.args(["-shared", "-fPIC", "-g", "-o", &library, &format!("loops/{name}.c")]);
             let _ = compiler.args(libraries).status();
         }
+    }
+    println!("cargo::rerun-if-changed=gpu");
+    let fakes = format!("{folder}/gpu");
+    let _ = fs::remove_dir_all(&fakes);
+    if env::var("TARGET") == env::var("HOST") {
+        let _ = Command::new("sh").args(["gpu/build.sh", &fakes]).status();
     }
 }

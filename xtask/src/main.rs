@@ -4,6 +4,7 @@ mod api;
 mod cargo;
 mod conda;
 mod confined;
+mod gpu;
 mod group;
 mod guest;
 mod host;

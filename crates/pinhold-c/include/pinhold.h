@@ -157,7 +157,7 @@ typedef struct pinhold_domain_options {
 
 enum {
     PINHOLD_REGISTRAR_ONE_THREAD = 1, /* Only the thread that makes the domain may call it. */
-    PINHOLD_REGISTRAR_NO_OVERLAP = 2, /* No two regions may share a page, as with CUDA. */
+    PINHOLD_REGISTRAR_NO_OVERLAP = 2, /* No two regions may share a page. */
     PINHOLD_REGISTRAR_NO_MEMLOCK = 4  /* The memlock limit does not apply to its regions. */
 };
 
@@ -222,6 +222,20 @@ PINHOLD_API pinhold_status pinhold_domain_fabric(struct fid_domain *fabric_domai
  * it has mt_workers_shared, only this thread may register or use it. Set UCX_RCACHE_ENABLE=n. */
 PINHOLD_API pinhold_status pinhold_domain_ucx(struct ucp_context *context, uint32_t flags,
     const pinhold_domain_options *options, pinhold_domain **domain);
+
+/* By default, a cache pins memory for CUDA only while it is held. */
+enum {
+    /* Caches keep their entries. The process then gives CUDA only host memory that is pinned
+     * already or that it has a hold on, and does not itself register any that a cache has had. */
+    PINHOLD_CUDA_ALLOW_CACHING = 1
+};
+
+/* Pins host memory for copies to and from any GPU, through the primary context of the GPU with
+ * that ordinal. Memory that the program has pinned is used as it is. libcuda.so.1 is loaded at run
+ * time. This was tested against a simulated driver only. */
+PINHOLD_API pinhold_status pinhold_domain_cuda(uint32_t gpu, uint32_t flags,
+    const pinhold_domain_options *options, pinhold_domain **domain);
+
 /* Uses `slots` entries from `first_slot` on in the ring's table of fixed buffers, which it makes
  * if there is none. The descriptor stays the caller's; with liburing it is ring.ring_fd.
  * The domain keeps the ring open, with its requests, even after that descriptor is closed. */
@@ -472,7 +486,8 @@ enum {
     PINHOLD_UNCACHED_NO_USERFAULTFD = 2, /* It is not tracked, and nothing can watch it. */
     PINHOLD_UNCACHED_WATCH_REFUSED = 3,  /* The kernel would not watch its mapping. */
     PINHOLD_UNCACHED_UNSETTLED = 4,      /* Other threads kept unmapping watched memory. */
-    PINHOLD_UNCACHED_FULL = 5            /* The limits left no room. */
+    PINHOLD_UNCACHED_FULL = 5,           /* The limits left no room. */
+    PINHOLD_UNCACHED_NOT_ALLOWED = 6     /* A CUDA domain lacks PINHOLD_CUDA_ALLOW_CACHING. */
 };
 
 /* Gives one of those causes. Unless `advice` is NULL, it gets a static text that says how to avoid
@@ -510,6 +525,7 @@ typedef struct pinhold_cache_stats {
     uint64_t uncached_watch_refused;
     uint64_t uncached_unsettled;
     uint64_t uncached_full;
+    uint64_t uncached_not_allowed;
 } pinhold_cache_stats;
 
 PINHOLD_API pinhold_status pinhold_cache_get_stats(const pinhold_cache *cache,

@@ -189,6 +189,10 @@ public:
                       const Options &options = sized<Options>()) {
         return Domain(std::in_place, pinhold_domain_ucx, context, flags, &options);
     }
+    static Domain cuda(std::uint32_t gpu, std::uint32_t flags = 0,
+                       const Options &options = sized<Options>()) {
+        return Domain(std::in_place, pinhold_domain_cuda, gpu, flags, &options);
+    }
     // `members` are the raw() of other domains.
     static Domain several(const std::vector<pinhold_domain *> &members,
                           const Options &options = sized<Options>(),

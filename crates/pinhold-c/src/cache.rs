@@ -141,6 +141,7 @@ unsafe extern "C" fn pinhold_cache_get_stats(cache: Option<&Cache>, stats: *mut 
             now.uncached_watch_refused(),
             now.uncached_unsettled(),
             now.uncached_full(),
+            now.uncached_not_allowed(),
         ];
         // SAFETY: the caller keeps the header's rules.
         unsafe { write_stats(stats, &fields) }

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 
-use pinhold::registrar::{Fabric, Mlock, Several, Subset, Ucx, Uring, Verbs};
+use pinhold::registrar::{Cuda, Fabric, Mlock, Several, Subset, Ucx, Uring, Verbs};
 use pinhold::{Access, Registrar};
 
 use crate::arguments::{
@@ -113,6 +113,23 @@ unsafe extern "C" fn pinhold_domain_ucx(
             let [accepts_cache] = flags(bits.into(), "flags")?;
             let adopt = if accepts_cache { Ucx::from_cached_context } else { Ucx::from_context };
             Ok(adopt(required(context, "context")?.as_ptr(), ())?)
+        })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_domain_cuda(
+    gpu: u32,
+    bits: u32,
+    options: *const Options<'_>,
+    domain: Out<'_, Option<Box<Domain>>>,
+) -> Status {
+    // SAFETY: the caller keeps the header's rules, which for the flag are those of `allow_caching`.
+    unsafe {
+        build(options, domain, || {
+            let [may_cache] = flags(bits.into(), "flags")?;
+            let cuda = Cuda::open(gpu)?;
+            Ok(if may_cache { cuda.allow_caching() } else { cuda })
         })
     }
 }

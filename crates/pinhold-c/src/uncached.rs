@@ -15,7 +15,7 @@ use crate::status::{Status, guard};
 type Cause = (Uncached, fn(&CacheStats) -> u64, &'static CStr);
 
 /// In the order of the `PINHOLD_UNCACHED_*` constants, which start at 1.
-const CAUSES: [Cause; 5] = [
+const CAUSES: [Cause; 6] = [
     (
         Uncached::NotPrivate,
         CacheStats::uncached_not_private,
@@ -45,6 +45,13 @@ const CAUSES: [Cause; 5] = [
         CacheStats::uncached_full,
         c"The cache had no room, so requests were registered for one use. Raise its max_regions, \
           its max_bytes or the domain's budget, or release holds sooner.",
+    ),
+    (
+        Uncached::NotAllowed,
+        CacheStats::uncached_not_allowed,
+        c"CUDA's memory is pinned for each use, since an idle entry would change what the program's \
+          own CUDA calls do. Use a pool or pinhold_domain_register, or see \
+          PINHOLD_CUDA_ALLOW_CACHING.",
     ),
 ];
 

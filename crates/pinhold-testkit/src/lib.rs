@@ -6,6 +6,7 @@
 mod asserts;
 mod c_values;
 mod fake;
+mod fake_cuda;
 mod logging;
 mod loops;
 mod memory;
@@ -16,6 +17,7 @@ mod skip;
 pub use asserts::{assert_fails, assert_says, eventually};
 pub use c_values::assert_c_values;
 pub use fake::{Call, Fake, FakeKey};
+pub use fake_cuda::FakeCuda;
 pub use logging::{logged, on_log};
 pub use loops::{Loop, LoopRemote};
 pub use memory::{KIB, MIB, Mapping, Mappings, PRIVATE, map, move_to_node, page};

@@ -57,7 +57,9 @@ impl Arena {
     /// Gives this client's blocks and views keys in a domain, for local reads and writes.
     ///
     /// An arena that takes at most half of what is left of the budget is registered at once. A
-    /// larger one is registered in windows as they are needed, and idle ones are given up.
+    /// larger one is registered in windows as they are needed, and idle ones are given up. For
+    /// CUDA, which cannot copy across the end of a region, it is one region until the attachment
+    /// ends, and must fit the budget.
     ///
     /// If this client dies, its blocks are kept from reuse for the arena's
     /// [`quarantine`](super::ArenaBuilder::quarantine).
@@ -100,6 +102,13 @@ impl Arena {
             views,
             arena: self.clone(),
         });
+        if device.limits.works_by_address {
+            // It is no tenant, so the region is never given up.
+            let whole = windows.pin(self.geometry().payload..size)?;
+            domain.core.list(&whole);
+            lock(&windows.regions).push(whole);
+            return Ok(Attachment { windows, _registrar: PhantomData });
+        }
         device.budget.add_tenant(Order::First, Arc::downgrade(&windows) as _);
         if fits {
             for start in (0..size).step_by(windows.window) {
@@ -201,12 +210,16 @@ impl Windows {
         self.register(if is_too_long { offsets.clone() } else { pages })
     }
 
-    fn register(&self, offsets: Range<usize>) -> Result<RawHold> {
+    fn pin(&self, offsets: Range<usize>) -> Result<Share> {
         let (domain, start) = (&self.domain, self.address(offsets.start));
         // SAFETY: `arena` keeps the range mapped, and whoever attached it allowed this access.
         let request =
             unsafe { PinRequest::new(&domain.account, start, offsets.len(), self.access) };
-        let share = Share::new(&domain.device, domain.device.pin(request)?, 0);
+        Ok(Share::new(&domain.device, domain.device.pin(request)?, 0))
+    }
+
+    fn register(&self, offsets: Range<usize>) -> Result<RawHold> {
+        let (domain, share) = (&self.domain, self.pin(offsets)?);
         // A waiter says that it needs room, and then takes this lock to ask for some. So either it
         // finds this region, or the region is not kept, and ends with its hold.
         let mut regions = lock(&self.regions);

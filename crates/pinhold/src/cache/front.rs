@@ -96,6 +96,7 @@ impl<R: Registrar> CacheBuilder<R> {
         let (core, settings) = (&self.domain.core, &mut self.settings);
         settings.max_regions = set.cache_max_regions.unwrap_or(settings.max_regions);
         settings.max_bytes = set.cache_max_bytes.unwrap_or(settings.max_bytes);
+        settings.whole_blocks |= core.device.limits.works_by_address;
         core.device.check_process()?;
         if settings.max_regions == 0 || settings.max_bytes < page_size() {
             return Err(Error::invalid(format!(

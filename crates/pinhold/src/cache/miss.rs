@@ -141,7 +141,9 @@ impl CacheCore {
                 let message = format!("cannot register memory at {start:p}. Check the pointer.");
                 return Err(Error::invalid(message));
             }
-            let exact = access.is_remote() || rounded.len() > device.limits.max_region_len();
+            let exact = access.is_remote()
+                || device.limits.works_by_address
+                || rounded.len() > device.limits.max_region_len();
             let least = if exact { asked.clone() } else { rounded };
             let miss = Miss { start, asked: asked.clone(), least, access };
             if let Some(held) = self.miss(&miss, misses, probe)? {

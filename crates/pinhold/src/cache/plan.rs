@@ -33,10 +33,15 @@ pub(super) fn best_witness(
     miss: &Miss,
     probe: &mut Probe,
 ) -> Result<(Witness, Range<usize>), Uncached> {
+    let limits = &entries.domain.device.limits;
+    if !limits.may_cache {
+        return Err(Uncached::NotAllowed);
+    }
     if let Some((block, seal)) = Witness::seal(&miss.asked) {
         // The first and the last page may be shared, but they stay while the block does. No peer
         // may see the rest of them.
-        let bounds = if miss.access.is_remote() { block } else { pages(&block) };
+        let is_exact = miss.access.is_remote() || limits.works_by_address;
+        let bounds = if is_exact { block } else { pages(&block) };
         return Ok((Witness::Tracked(seal), bounds));
     }
     let monitor = Monitor::get()?;

@@ -22,7 +22,7 @@ pub(super) struct CacheCounts {
     /// By `Exit`.
     pub(super) exits: [AtomicU64; 3],
     /// By `Uncached`.
-    pub(super) uncached: [AtomicU64; 5],
+    pub(super) uncached: [AtomicU64; 6],
     pub(super) regions: AtomicUsize,
     pub(super) bytes: AtomicUsize,
 }
@@ -49,6 +49,8 @@ snapshot! {
         /// Uncached uses because the limits left no room, a pool was waiting for budget, or the
         /// range was invalidated while it was being registered.
         uncached_full: u64,
+        /// Uncached uses because caching was not allowed for CUDA.
+        uncached_not_allowed: u64,
         /// Entries that left to make room, or in a flush.
         evictions: u64,
         /// Entries that left because their memory ended, or through `invalidate` or `revoke`.
@@ -83,6 +85,7 @@ impl CacheStats {
             uncached_watch_refused: uncached(Uncached::WatchRefused),
             uncached_unsettled: uncached(Uncached::Unsettled),
             uncached_full: uncached(Uncached::Full),
+            uncached_not_allowed: uncached(Uncached::NotAllowed),
             evictions: exits(Exit::Evicted),
             invalidations: exits(Exit::Invalidated),
             replacements: exits(Exit::Replaced),
@@ -96,13 +99,14 @@ impl CacheStats {
         self.owned_hits + self.tracked_hits + self.watched_hits
     }
 
-    fn uncached_by_cause(&self) -> [(u64, &'static str); 5] {
+    fn uncached_by_cause(&self) -> [(u64, &'static str); 6] {
         let counts = [
             (self.uncached_not_private, Uncached::NotPrivate),
             (self.uncached_no_userfaultfd, Uncached::NoUserfaultfd),
             (self.uncached_watch_refused, Uncached::WatchRefused),
             (self.uncached_unsettled, Uncached::Unsettled),
             (self.uncached_full, Uncached::Full),
+            (self.uncached_not_allowed, Uncached::NotAllowed),
         ];
         counts.map(|(count, why)| (count, why.advice()))
     }

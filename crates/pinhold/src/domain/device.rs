@@ -18,8 +18,8 @@ use crate::runtime::callback::{Hush, caught, say, when_unlocked};
 use crate::runtime::fork::Generation;
 use crate::runtime::reentry;
 use crate::sys::map::Mapping;
+use crate::sys::page_size;
 use crate::sys::sync::lock;
-use crate::sys::{page_size, page_span};
 use crate::{Access, ByteSize, Error, ErrorKind, Registrar, Result};
 
 /// How often a request tries again while others keep taking the room that it makes.
@@ -273,8 +273,8 @@ impl Device {
         if self.grants.add(start, len, access) {
             return Ok(());
         }
-        let pages = page_span(start.addr().get(), len);
-        self.budget.tenants().for_each(|tenant| tenant.vacate(self.id, &pages));
+        let needed = self.grants.needed_for(start, len);
+        self.budget.tenants().for_each(|tenant| tenant.vacate(self.id, &needed));
         self.run_deferred();
         if self.grants.add(start, len, access) {
             return Ok(());

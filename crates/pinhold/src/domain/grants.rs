@@ -17,19 +17,27 @@ pub(crate) struct Grants {
     remote: Mutex<Intervals<()>>,
     /// Kept only for a registrar that refuses overlaps.
     all: Option<Mutex<Coverage>>,
+    may_share_pages: bool,
 }
 
 impl Grants {
     pub(super) fn new(limits: &Limits) -> Self {
-        Self { remote: Mutex::default(), all: (!limits.allows_overlap()).then(Mutex::default) }
+        let all = (!limits.allows_overlap()).then(Mutex::default);
+        Self { remote: Mutex::default(), all, may_share_pages: limits.allows_shared_pages() }
     }
 
-    /// Adds a region, unless the registrar refuses overlaps and has one of its pages already.
+    /// The addresses that no other region may have, if the registrar refuses overlaps.
+    pub(super) fn needed_for(&self, start: NonNull<u8>, len: usize) -> Range<usize> {
+        let start = start.addr().get();
+        if self.may_share_pages { start..start + len } else { page_span(start, len) }
+    }
+
+    /// Adds a region, unless the registrar refuses overlaps and has a part of it already.
     #[must_use]
     pub(super) fn add(&self, start: NonNull<u8>, len: usize, access: Access) -> bool {
-        let start = start.addr().get();
+        let (needed, start) = (self.needed_for(start, len), start.addr().get());
         if let Some(mut all) = self.all.as_ref().map(lock) {
-            if all.any_in(&page_span(start, len)) {
+            if all.any_in(&needed) {
                 return false;
             }
             all.add(start..start + len);

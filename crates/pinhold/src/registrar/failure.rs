@@ -1,5 +1,6 @@
 //! The errors that registrars have in common.
 
+use std::ffi::CStr;
 use std::{error, fmt, io};
 
 use crate::runtime::fork::Generation;
@@ -48,6 +49,13 @@ pub(super) fn zero_limit_as_no_room(error: io::Error) -> io::Error {
         return io::Error::from_raw_os_error(libc::ENOMEM);
     }
     error
+}
+
+/// Why this thread's last `dlopen` or `dlsym` failed.
+pub(super) fn loader_error() -> String {
+    // SAFETY: the text is null or a C string, valid until this thread's next call to the loader.
+    let why = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text)) };
+    why.unwrap_or(c"the loader gave no reason").to_string_lossy().into_owned()
 }
 
 /// A child shares its parent's `device`, and would change what the parent's keys mean.

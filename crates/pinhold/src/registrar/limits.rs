@@ -14,6 +14,12 @@ pub struct Limits {
     /// Only pinhold's own registrars can clear these two flags.
     pub(crate) may_split_mappings: bool,
     pub(crate) may_use_verbs: bool,
+    /// The device finds a region by its address, for the program's own calls too, and refuses a
+    /// range that crosses a region's end. So a region must not end inside a buffer, and needs no
+    /// page of its own.
+    pub(crate) works_by_address: bool,
+    /// Whether a cache may keep regions that nobody holds.
+    pub(crate) may_cache: bool,
 }
 
 impl Default for Limits {
@@ -26,6 +32,8 @@ impl Default for Limits {
             memlock: true,
             may_split_mappings: true,
             may_use_verbs: true,
+            works_by_address: false,
+            may_cache: true,
         }
     }
 }
@@ -49,7 +57,7 @@ impl Limits {
         Self { thread: Some(thread::serial()), ..self }
     }
 
-    /// No two regions may share a page, as with CUDA's host registration.
+    /// No two regions may share a page.
     #[must_use]
     pub fn without_overlap(self) -> Self {
         Self { overlap: false, ..self }
@@ -96,6 +104,8 @@ impl Limits {
             memlock: self.memlock || other.memlock,
             may_split_mappings: self.may_split_mappings || other.may_split_mappings,
             may_use_verbs: self.may_use_verbs || other.may_use_verbs,
+            works_by_address: self.works_by_address || other.works_by_address,
+            may_cache: self.may_cache && other.may_cache,
         })
     }
 
@@ -114,6 +124,10 @@ impl Limits {
     }
 
     pub(crate) fn allows_overlap(&self) -> bool {
+        self.overlap && !self.works_by_address
+    }
+
+    pub(crate) fn allows_shared_pages(&self) -> bool {
         self.overlap
     }
 

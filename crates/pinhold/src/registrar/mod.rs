@@ -4,6 +4,8 @@ mod access;
 #[cfg(any(feature = "fabric", feature = "ucx"))]
 mod adopted;
 mod any;
+#[cfg(feature = "cuda")]
+mod cuda;
 #[cfg(feature = "fabric")]
 mod fabric;
 mod failure;
@@ -19,6 +21,8 @@ mod verbs;
 
 pub use access::Access;
 pub use any::{Any, DynKey};
+#[cfg(feature = "cuda")]
+pub use cuda::{Cuda, CudaDevice, CudaKey};
 #[cfg(feature = "fabric")]
 pub use fabric::{Fabric, FabricKey};
 pub(crate) use failure::{LeftRegistered, in_own_words};

@@ -16,6 +16,8 @@ pub enum Uncached {
     /// The limits left no room, a pool was waiting for budget, or the range was invalidated while
     /// it was being registered.
     Full,
+    /// The registrar is CUDA's, and caching was not allowed for it.
+    NotAllowed,
 }
 
 impl Uncached {
@@ -44,6 +46,11 @@ impl Uncached {
             Self::Full => {
                 "The cache had no room, so requests were registered for one use. Raise its limits \
                  or the budget, or hold fewer registrations at once."
+            }
+            Self::NotAllowed => {
+                "CUDA's memory is pinned for each use, since an idle entry would change what the \
+                 program's own CUDA calls do. Use a pool, register the memory with the domain, or \
+                 see `Cuda::allow_caching`."
             }
         }
     }

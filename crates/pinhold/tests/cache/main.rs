@@ -3,6 +3,9 @@
 mod behaviour;
 mod blocks;
 mod callbacks;
+#[cfg(feature = "cuda")]
+#[path = "../registrars/cuda_copies.rs"]
+mod cuda_copies;
 mod descriptor;
 mod host;
 mod limits;

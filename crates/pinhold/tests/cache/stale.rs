@@ -292,3 +292,58 @@ fn guest_verbs() {
 fn guest_verbs_without_userfaultfd() {
     every_way(Rig::verbs, false);
 }
+
+#[cfg(feature = "cuda")]
+mod cuda {
+    use pinhold::registrar::Cuda;
+    use pinhold_testkit::FakeCuda;
+
+    use super::*;
+    use crate::cuda_copies::Copies;
+    use crate::support::fill_fresh;
+
+    fn with_rig(registrar: fn(Cuda) -> Cuda, test: fn(&mut Rig<Cuda>, FakeCuda)) {
+        alone(|| {
+            let fake = FakeCuda::load().and_then(FakeCuda::hold_pages).filter(|_| can_watch());
+            let Some(fake) = fake else { return };
+            let mut rig = Rig::new(registrar(Cuda::open(0).unwrap()), Copies::new(fake));
+            test(&mut rig, fake);
+            rig.cache.flush().unwrap();
+            assert_eq!((rig.domain.budget().pinned(), fake.get(c"REGISTERED")), (0, 0));
+        });
+    }
+
+    #[test]
+    fn with_caching() {
+        // SAFETY: the test copies only what it holds.
+        let caching = |cuda: Cuda| unsafe { cuda.allow_caching() };
+        with_rig(caching, |rig, _| {
+            mappings(rig, true);
+            program_break(rig);
+            shared_memory(rig);
+            unseen(rig);
+            heap(rig);
+            stacks(rig);
+        });
+    }
+
+    /// The copy without a hold comes at once, so a reaper would be too late for it.
+    #[test]
+    fn by_default_the_programs_own_copies_are_never_stale_either() {
+        with_rig(
+            |cuda| cuda,
+            |rig, fake| {
+                for &(way, replace) in WAYS {
+                    let mut memory = Pages::untracked(COUNT);
+                    rig.assert_current(&mut memory, "mmap");
+                    // SAFETY: nothing refers to the pages.
+                    unsafe { replace(memory.start, memory.len()) };
+                    fill_fresh(&mut memory);
+                    assert!(!fake.copies_pinned(&memory), "after {way}");
+                    rig.assert_current(&mut memory, way);
+                }
+                heap(rig);
+            },
+        );
+    }
+}

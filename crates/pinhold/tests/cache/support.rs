@@ -162,7 +162,7 @@ impl Rig<Verbs> {
 }
 
 impl<R: Registrar> Rig<R> {
-    fn new(registrar: R, device: impl Loopback<Key = R::Key> + 'static) -> Self {
+    pub fn new(registrar: R, device: impl Loopback<Key = R::Key> + 'static) -> Self {
         // Small, because io_uring counts an ordinary user's memlock limit across processes.
         let domain = Domain::builder(registrar).budget(2 << 20).build().unwrap();
         Self { cache: Cache::builder(&domain).build().unwrap(), domain, device: Box::new(device) }

@@ -134,12 +134,16 @@ fn a_child_cannot_harm_the_parent<R: Registrar>(rig: Rig<R>) {
 /// Calls the macro `then` with the names of all the tests.
 macro_rules! with_tests {
     ($then:ident!($($before:tt)*)) => {
+        with_tests!(@no_overlaps $then!($($before)*
+            overlapping_regions_end_apart
+            a_late_end_spares_the_next_region
+        ));
+    };
+    (@no_overlaps $then:ident!($($before:tt)*)) => {
         $then!($($before)*
             moves_bytes_at_any_alignment
             a_key_covers_its_region_and_no_more
             takes_every_access
-            overlapping_regions_end_apart
-            a_late_end_spares_the_next_region
             ends_after_the_memory_is_gone
             states_its_limits_and_costs
             serves_every_thread_that_its_limits_allow
@@ -226,5 +230,74 @@ mod libraries {
     #[ignore = "needs the guest"]
     fn guest_on_ucx() {
         conforms::<Ucx>(Loop::VERBS);
+    }
+}
+
+/// The simulated driver needs a process of its own.
+#[cfg(feature = "cuda")]
+mod cuda {
+    use pinhold::Registrar;
+    use pinhold::registrar::{Both, Cuda, Uring};
+    use pinhold_testkit::{FakeCuda, alone_with_alarm};
+
+    use super::assert_reaches;
+    use crate::cuda_copies::Copies;
+    use crate::rigs::{Rig, ring_loopback, verbs_loopback};
+    use crate::support::{Memory, assert_says, pages};
+
+    /// What the two tests of overlaps ask of a registrar that refuses them.
+    fn overlaps_are_refused_even_after_the_pages_are_replaced<R: Registrar>(mut rig: Rig<R>) {
+        let memory = Memory::new(3);
+        let old = memory.pin(&rig.registrar, pages(0..2));
+        for range in [0..2, 0..1, 1..3] {
+            assert_says(&memory.refusal(&rig.registrar, pages(range)), "another domain");
+        }
+        assert_reaches(&mut rig.devices, &old);
+        memory.replace(pages(0..2));
+        memory.refusal(&rig.registrar, pages(0..2));
+        old.end();
+        let new = memory.pin(&rig.registrar, pages(0..2));
+        assert_reaches(&mut rig.devices, &new);
+        new.end();
+    }
+
+    fn conforms<R: Registrar>(rig: fn(Cuda, Copies) -> Rig<R>) {
+        alone_with_alarm(|| {
+            let Some(fake) = FakeCuda::load().and_then(FakeCuda::hold_pages) else { return };
+            let rig = || rig(Cuda::open(0).unwrap(), Copies::new(fake));
+            macro_rules! each {
+                ($($test:ident)*) => {$(
+                    println!(stringify!($test));
+                    super::$test(rig());
+                )*};
+            }
+            with_tests!(@no_overlaps each!());
+            overlaps_are_refused_even_after_the_pages_are_replaced(rig());
+            assert_eq!([c"REGISTERED", c"CALLS_IN_CHILDREN"].map(|it| fake.get(it)), [0, 0]);
+        });
+    }
+
+    #[test]
+    fn alone() {
+        conforms(|cuda, copies| Rig::new(cuda).with(copies, |key| key));
+    }
+
+    #[test]
+    fn beside_a_ring() {
+        conforms(|cuda, copies| {
+            let ring = ring_loopback().unwrap();
+            let rig = Rig::new(Both::new(Uring::new(&ring, 0..16).unwrap(), cuda).unwrap());
+            rig.with(ring, |key| &key.0).with(copies, |key| &key.1)
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the guest"]
+    fn guest_beside_a_nic() {
+        conforms(|cuda, copies| {
+            let (verbs, nic) = verbs_loopback();
+            let rig = Rig::new(Both::new(verbs, cuda).unwrap());
+            rig.with(nic, |key| &key.0).with(copies, |key| &key.1)
+        });
     }
 }

@@ -3,6 +3,10 @@
 #[cfg(all(feature = "fabric", feature = "ucx"))]
 mod adopted;
 mod conformance;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda_copies;
 mod examples;
 mod guest_verbs;
 #[cfg(all(feature = "fabric", feature = "ucx"))]

@@ -18,12 +18,12 @@ pub struct Rig<R: Registrar> {
 }
 
 impl<R: Registrar> Rig<R> {
-    fn new(registrar: R) -> Self {
+    pub fn new(registrar: R) -> Self {
         Self { registrar, devices: Vec::new(), checks_keys: Some(true) }
     }
 
     /// Adds a device that takes the part of each key that `pick` gives.
-    fn with<L: Loopback + 'static>(mut self, device: L, pick: fn(&R::Key) -> &L::Key) -> Self {
+    pub fn with<L: Loopback + 'static>(mut self, device: L, pick: fn(&R::Key) -> &L::Key) -> Self {
         self.devices.push(Box::new(Picking(device, pick)));
         self
     }

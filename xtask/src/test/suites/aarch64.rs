@@ -18,6 +18,7 @@ const LEFT_OUT: &[LeftOut] = &[
         "the guest has no C compiler",
     ),
     LeftOut::Cannot(&["on_fabric", "on_ucx"], "the guest has neither libfabric nor UCX"),
+    LeftOut::Cannot(&["cuda::"], "the simulated driver is built for the host"),
     LeftOut::Cannot(&["released::"], "the released command is built for the host"),
     LeftOut::Cannot(&["streams::creating_shows_progress"], "the guest has no pseudo-terminals"),
     LeftOut::Cannot(&["after_ibv_fork_init"], "this libibverbs ignores a needless ibv_fork_init"),

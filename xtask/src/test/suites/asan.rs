@@ -18,6 +18,7 @@ const LENIENT_OPTIONS: &str =
 const LENIENT_TESTS: &[&str] = &[
     // They need a new block at an old address.
     "stale::io_uring",
+    "stale::cuda::",
     // They leak on purpose.
     "buffers::a_leaked_buffer_keeps_only_its_own_slab",
     "fork::a_child_is_refused_everything_and_deregisters_nothing",

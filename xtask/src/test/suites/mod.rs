@@ -7,6 +7,7 @@ mod c;
 mod compio;
 mod confined;
 mod fuzz;
+mod gpu;
 mod guest;
 mod hosts;
 mod installed;
@@ -43,6 +44,7 @@ pub(super) const SUITES: &[Suite] = &[
     Suite { name: "c", about: "the installed C library and hooks", run: c::library },
     Suite { name: "hosts", about: "beside libfabric, UCX and Open MPI", run: hosts::all },
     Suite { name: "transports", about: "on top of libfabric and UCX", run: transports::all },
+    Suite { name: "gpu", about: "CUDA's header, stub and a simulated driver", run: gpu::all },
     Suite { name: "api", about: "the public interfaces, as promised", run: api::snapshots },
     Suite { name: "released", about: "the first release in one arena", run: released::shared },
     Suite { name: "asan", about: "the library under AddressSanitizer", run: asan::tests },

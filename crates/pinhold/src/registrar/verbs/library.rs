@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem;
 
-use crate::registrar::access::Access;
+use crate::registrar::{access::Access, failure::loader_error};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
@@ -125,12 +125,10 @@ unsafe fn function<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Resul
 }
 
 fn unusable() -> Error {
-    // SAFETY: the text is null or a C string, valid until this thread's next call to the loader.
-    let why = unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text)) };
     let message = format!(
         "cannot load libibverbs ({}). Install rdma-core (on Debian: libibverbs1 and \
          ibverbs-providers).",
-        why.unwrap_or(c"the loader gave no reason").to_string_lossy()
+        loader_error()
     );
     Error::new(ErrorKind::Unsupported, message)
 }

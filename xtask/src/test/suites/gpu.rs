@@ -1,0 +1,33 @@
+//! CUDA without a GPU: the loader against NVIDIA's header and stub, and C programs that were built
+//! with those over the simulated driver. The Rust and Python tests on it are in their own suites.
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::gpu::{self, Toolkit};
+use crate::test::Run;
+
+pub fn all(run: &mut Run) -> Result<()> {
+    if !run.can(Toolkit::check_machine()) {
+        return Ok(());
+    }
+    let (toolkit, build) = (Toolkit::install()?, run.build()?);
+    let is_the_librarys = |it: &&crate::cargo::Executable| it.package.ends_with("crates/pinhold");
+    let tests = build.tests().filter(is_the_librarys).find(|test| test.name == "pinhold");
+    let mut loader = Command::new(&tests.context("the library has no unit tests")?.path);
+    loader.args(["--ignored", "registrar::cuda::"]);
+    loader.env("CPATH", toolkit.headers()).env("CUDA_STUB", toolkit.stub());
+    run.tests("the loader, against NVIDIA's header and stub", &mut loader);
+
+    let folder = tempfile::tempdir()?;
+    let fakes = folder.path().join("fakes");
+    gpu::build_fakes(&fakes)?;
+    toolkit.compile(&gpu::TESTS, folder.path())?;
+    for name in gpu::TESTS {
+        let mut test = Command::new(folder.path().join(name));
+        test.env("LD_LIBRARY_PATH", &fakes).env_remove("CUDA_VISIBLE_DEVICES");
+        run.tests(&format!("{name}.c, on the simulated driver"), &mut test);
+    }
+    Ok(())
+}
