@@ -8,6 +8,7 @@
 //! The block's first line is a receipt. The sender keeps its lease until the receiver has set that.
 
 use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -61,6 +62,16 @@ impl Lessor {
     fn leased(&self) -> usize {
         // Relaxed: the count orders nothing.
         self.leased.load(Ordering::Relaxed)
+    }
+
+    /// The descriptor of the arena's file.
+    fn fileno(&self) -> RawFd {
+        self.arena.as_fd().as_raw_fd()
+    }
+
+    /// Where in that file an address is, if it is in the arena.
+    fn offset_of(&self, address: usize) -> Option<usize> {
+        self.arena.offset_of(ptr::without_provenance(address))
     }
 
     /// A new lease of `len` bytes, which hold whatever was there before.

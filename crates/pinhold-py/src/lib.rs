@@ -19,6 +19,7 @@ mod arena;
 
 mod board;
 mod lease;
+mod pin;
 mod prefetch;
 mod reading;
 mod samples;
@@ -42,6 +43,7 @@ mod _native {
         gather::{Rows, stack},
         lease::{Lease, Lessor},
         memory::View,
+        pin::Pin,
         prefetch::Prefetch,
         samples::{SampleKeys, add_rows, add_sample, address_of, census, get_sample, stamp_of},
     };

@@ -3,6 +3,7 @@ import tempfile
 
 import pytest
 
+import fake_cuda
 import pinhold
 from support import Samples
 
@@ -27,6 +28,15 @@ def arena():
 @pytest.fixture
 def samples(tmp_path):
     return Samples(tmp_path / "log")
+
+
+@pytest.fixture
+def fake_cuda_folder(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "fake-cuda"
+    if not folder.exists():
+        fake_cuda.build(folder)
+    monkeypatch.setenv(fake_cuda.FOLDER, str(folder))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -24,8 +24,22 @@ def python(script, *arguments):
         text=True,
         timeout=PATIENCE,
     )
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert (ended.returncode, ended.stderr) == (0, ""), ended.stderr
     return ended.stdout.strip()
+
+
+def on_fake_cuda(test):
+    """Runs a test in a new process, which has loaded the simulated driver."""
+
+    def in_a_new_process(fake_cuda_folder):
+        python(f"""
+            import fake_cuda, {test.__module__} as tests
+            fake_cuda.driver()
+            tests.{test.__name__}.body()
+        """)
+
+    in_a_new_process.body = test
+    return in_a_new_process
 
 
 class Child:

@@ -27,6 +27,7 @@ Arena.items(self)
 Arena.keys(self)
 Arena.list()
 Arena.name
+Arena.pin(self, device)
 Arena.pop(self, key, default=...)
 Arena.popitem(self)
 Arena.remove(name, *, folder=None)

@@ -94,19 +94,22 @@ class Classifier(lightning.LightningModule):
 def test_lightning(arena):
     """To predict, Lightning makes a new loader from the attributes of the one that it is given."""
 
-    def job(kind, dataset):
+    def job(kind, dataset, **more):
         lightning.seed_everything(1, workers=True)
-        options = {"shuffle": True, "num_workers": 2, "persistent_workers": True}
+        options = {"shuffle": True, "num_workers": 2, "persistent_workers": True, **more}
         model = Classifier(lambda: kind(dataset, batch_size=32, **options))
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, **quiet)
         trainer.fit(model)
         inputs = torch.cat(trainer.predict(model))
         assert type(trainer.predict_dataloaders) is kind and len(model.losses) == 9
+        assert hasattr(trainer.predict_dataloaders, "device") == bool(more)
         return model.losses, inputs.tolist()
 
     cached = pinhold.CachedDataset(Points(), arena)
-    assert job(pinhold.DataLoader, cached) == job(data.DataLoader, Points())
+    expected = job(data.DataLoader, Points())
+    assert job(pinhold.DataLoader, cached) == expected
+    assert job(pinhold.DataLoader, cached, device="cpu") == expected
 
 
 def test_accelerate(arena):

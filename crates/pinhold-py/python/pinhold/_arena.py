@@ -1,6 +1,9 @@
 """An arena as a mapping."""
 
 import os
+import re
+import sys
+import warnings
 from collections.abc import ItemsView, Iterable, Iterator, MutableMapping, ValuesView
 from contextlib import suppress
 from multiprocessing.reduction import DupFd, ForkingPickler
@@ -8,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from . import _descriptors, _names
-from ._native import Store
+from ._native import Pin, Store
 
 Key = str | bytes | int
 
@@ -50,6 +53,8 @@ class Arena(Store, MutableMapping[Key, Any]):
     __hash__ = object.__hash__
 
     _lock_timeout: float
+    # The pin, and the process that it counts in.
+    _pin: tuple[Pin, int] | None = None
 
     def __new__(
         cls,
@@ -139,9 +144,28 @@ class Arena(Store, MutableMapping[Key, Any]):
             return removed
         raise KeyError(f"cannot drop {name!r}: the arena has no such dataset. See datasets().")
 
+    def pin(self, device: object) -> None:
+        """Pins the arena for CUDA in this process, until it is closed.
+
+        Every GPU then copies blocks and values directly. torch does not keep such memory alive
+        during a `non_blocking` copy, so keep the block or the array until the copy has ended.
+
+        Args:
+            device: A GPU that the program uses anyway: 1, "cuda:1" or a `torch.device`.
+        """
+        gpu = _ordinal_of(device)
+        if self._pin is not None and self._pin[1] == os.getpid():
+            return
+        pin = Pin.of_arena(self, gpu)
+        self._pin = pin, os.getpid()
+        if pin.shortfall:
+            message = f"the arena's blocks are pinned, but its values are not: {pin.shortfall}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     def close(self, /) -> None:
         """Leaves the arena. Arrays and blocks that came from it stay valid."""
         _descriptors.let_go(self)
+        self._pin = None
         super().close()
 
     def __enter__(self) -> Self:
@@ -169,6 +193,14 @@ class Arena(Store, MutableMapping[Key, Any]):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         ForkingPickler.register(cls, _reduce_for_one_process)
+
+
+def _ordinal_of(device: object) -> int:
+    if number := re.fullmatch(r"(?:cuda:)?([0-9]{1,9})", str(device)):
+        return int(number[1])
+    if str(device) == "cuda" and "torch" in sys.modules:
+        return int(sys.modules["torch"].cuda.current_device())
+    raise ValueError(f"cannot pin the arena for {device!r}: name a GPU, such as 0 or 'cuda:0'.")
 
 
 def _has_name(arena: Arena) -> bool:

@@ -62,6 +62,11 @@ class Channel:
             self._sender = Sender(self._token, next(spaces, None), self._slots)
         return self._sender
 
+    def lessors(self) -> list[Lessor]:
+        """The arenas that the receiver's latest batches came through."""
+        groups = (self._given, *self._made.values())
+        return [lessor for group in groups for lessor in group.values()]
+
     def storages(self, worker: int, arenas: dict[int, Any], pieces: list[Piece]) -> list[Any]:
         lessors = self._given
         if arenas and not lessors:
@@ -73,8 +78,10 @@ class Channel:
             each if isinstance(each, bytes) else lessors[each[0]].join(each[1]) for each in pieces
         ]
         # A caller who keeps many batches gets copies, so that the workers do not run out of room.
+        # So does one who has pinned the arena, since torch would not keep a batch during its copy.
+        is_pinned = self._arena is not None and self._arena._pin is not None
         total = sum(map(len, joined))
-        copy_up_to = total if is_crowded else max(SMALL, total // MINOR)
+        copy_up_to = total if is_crowded or is_pinned else max(SMALL, total // MINOR)
         return [_copy_of(each) if len(each) <= copy_up_to else _over(each) for each in joined]
 
 

@@ -1,6 +1,7 @@
 """torch's DataLoader, with a faster way to make each batch and to bring it out of a worker."""
 
 import copy
+import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,7 @@ from ._ahead import Ahead, has_disk, may_run_ahead, read_together
 from ._arena import ABSENT
 from ._channel import Channel
 from ._collate import Collate, send
+from ._device import OnDevice, mover
 from ._fill import load_misses
 from ._gather import Gatherer
 from ._request import is_cached, request_for
@@ -30,19 +32,43 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):  # type: ignore[misc]
 
     Workers make their batches in shared memory that is used again, and that does not count against
     `/dev/shm`. A batch of a `CachedDataset` is copied straight from its arena.
+
+    With `device`, batches arrive there. A GPU copies them from where the workers wrote them.
     """
 
     __module__ = "pinhold"
+
+    # Not `device`, which a subclass may use for a purpose of its own.
+    _pinhold_device: torch.device | None = None
+
+    def __init__(self, *arguments: Any, device: Any = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if device is not None:
+            self.device = self._pinhold_device = torch.device(device)
 
     def _get_iterator(self) -> Any:
         # torch's iterator is made for a changed copy. Frameworks read a loader's attributes to make
         # another like it, so those stay what the caller gave.
         changed: Any = copy.copy(self)
-        vars(changed).update(_changes(self))
-        return super(DataLoader, changed)._get_iterator()
+        channel, collate_fn = _channel_and_collate_fn(self)
+        vars(changed).update(_changes(self, channel, collate_fn))
+        if (device := self._pinhold_device) is None:
+            return super(DataLoader, changed)._get_iterator()
+        move, changed.pin_memory = mover(device, channel), self.pin_memory and device.type != "cuda"
+        return OnDevice(super(DataLoader, changed)._get_iterator(), move)
 
 
-def _changes(loader: DataLoader[Any]) -> dict[str, Any]:
+def _signature() -> inspect.Signature:
+    """Frameworks read the names of a loader's arguments, to make another like it."""
+    torchs = inspect.signature(torch.utils.data.DataLoader.__init__)
+    device = inspect.Parameter("device", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return torchs.replace(parameters=[*torchs.parameters.values(), device])
+
+
+DataLoader.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
+
+
+def _channel_and_collate_fn(loader: DataLoader[Any]) -> tuple[Channel | None, Any]:
     collate_fn: Any = loader.collate_fn
     channel = None
     if type(collate_fn) is Collate:
@@ -52,6 +78,10 @@ def _changes(loader: DataLoader[Any]) -> dict[str, Any]:
     elif channel is None:
         # A worker has its prefetched batches and the caller's. A lone one also has the one before.
         channel = Channel(None, loader.prefetch_factor + (2 if loader.num_workers == 1 else 1))
+    return channel, collate_fn
+
+
+def _changes(loader: DataLoader[Any], channel: Channel | None, collate_fn: Any) -> dict[str, Any]:
     dataset, batches = loader.dataset, loader.batch_sampler
     collate = partial(_collate, channel, collate_fn) if channel else loader.collate_fn
     reads_disk = batches is not None and has_disk(dataset)

@@ -117,11 +117,17 @@ impl Arena {
         self.member().segment.mapping().start()
     }
 
+    /// For the Python package, and not a part of the API: where this client has its views.
+    #[doc(hidden)]
+    pub fn read_only_base(&self) -> NonNull<u8> {
+        self.member().segment.read_only()
+    }
+
     /// The offset of an address in one of this client's blocks or views, or anywhere else in its
     /// mappings. An offset means the same in every process.
     pub fn offset_of(&self, address: *const u8) -> Option<usize> {
         let offset = |base: NonNull<u8>| address.addr().wrapping_sub(base.addr().get());
-        let offsets = [self.base(), self.member().segment.read_only()].map(offset);
+        let offsets = [self.base(), self.read_only_base()].map(offset);
         offsets.into_iter().find(|&offset| offset < self.size())
     }
 

@@ -19,8 +19,9 @@ const TORCH_TESTS: [&str; 3] = [
     "crates/pinhold-py/tests/test_loader_jobs.py",
 ];
 /// These run with the oldest torch, and with the newest.
-const LOADER_TESTS: [&str; 4] = [
+const LOADER_TESTS: [&str; 5] = [
     "crates/pinhold-py/tests/test_loader.py",
+    "crates/pinhold-py/tests/test_loader_device.py",
     "crates/pinhold-py/tests/test_loader_disk.py",
     "crates/pinhold-py/tests/test_loader_fill.py",
     "crates/pinhold-py/tests/test_loader_memory.py",
