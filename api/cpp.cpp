@@ -104,6 +104,8 @@ void transports(const Domain &domain, fid_domain *fabric, const fi_info *info, u
     GIVES(Domain, Domain::ucx(ucx, PINHOLD_ACCEPT_OWN_CACHE, options));
     GIVES(Domain, Domain::cuda(0));
     GIVES(Domain, Domain::cuda(1, PINHOLD_CUDA_ALLOW_CACHING, options));
+    GIVES(Domain, Domain::gpu_direct(domain, 0));
+    GIVES(Domain, Domain::gpu_direct(domain, 1, options));
     GIVES(Domain, Domain::several({domain.raw()}));
     GIVES(Domain, Domain::several({domain.raw()}, options, choose, nullptr));
     GIVES(ibv_pd *, domain.verbs_pd());

@@ -17,7 +17,11 @@ pub struct Toolkit(PathBuf);
 impl Toolkit {
     pub fn check_machine() -> Result<()> {
         ensure!(ARCH == "x86_64", "CUDA's test programs are built on x86-64 only");
-        host::require_packages("CUDA's tests", &[("gcc", host::find_program("cc").is_some())])?;
+        let needs = [
+            ("gcc", host::find_program("cc").is_some()),
+            ("libibverbs-dev", Path::new("/usr/include/infiniband/verbs.h").exists()),
+        ];
+        host::require_packages("CUDA's tests", &needs)?;
         conda::check_machine("CUDA's header")
     }
 

@@ -235,6 +235,12 @@ enum {
  * time. This was tested against a simulated driver only. */
 PINHOLD_API pinhold_status pinhold_domain_cuda(uint32_t gpu, uint32_t flags,
     const pinhold_domain_options *options, pinhold_domain **domain);
+/* Registers that GPU's own memory in the protection domain of a verbs domain, by dma-buf or else
+ * through nvidia-peermem. Its caches take device pointers, and its keys are those of verbs. Its
+ * default budget is the size of the GPU's memory. Call pinhold_domain_maintain after freeing memory
+ * that a cache has had. This was tested against a simulated driver and card only. */
+PINHOLD_API pinhold_status pinhold_domain_gpu_direct(const pinhold_domain *verbs, uint32_t gpu,
+    const pinhold_domain_options *options, pinhold_domain **domain);
 
 /* Uses `slots` entries from `first_slot` on in the ring's table of fixed buffers, which it makes
  * if there is none. The descriptor stays the caller's; with liburing it is ring.ring_fd.

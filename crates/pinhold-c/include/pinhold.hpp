@@ -193,6 +193,10 @@ public:
                        const Options &options = sized<Options>()) {
         return Domain(std::in_place, pinhold_domain_cuda, gpu, flags, &options);
     }
+    static Domain gpu_direct(const Domain &verbs, std::uint32_t gpu,
+                             const Options &options = sized<Options>()) {
+        return Domain(std::in_place, pinhold_domain_gpu_direct, verbs.raw(), gpu, &options);
+    }
     // `members` are the raw() of other domains.
     static Domain several(const std::vector<pinhold_domain *> &members,
                           const Options &options = sized<Options>(),

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 
-use pinhold::registrar::{Cuda, Fabric, Mlock, Several, Subset, Ucx, Uring, Verbs};
+use pinhold::registrar::{Cuda, Fabric, GpuDirect, Mlock, Several, Subset, Ucx, Uring, Verbs};
 use pinhold::{Access, Registrar};
 
 use crate::arguments::{
@@ -15,6 +15,7 @@ use crate::domain::Domain;
 use crate::ordering::{Handoff, in_registrar};
 use crate::registrar::Backend;
 use crate::status::{Outcome, Status, guard};
+use crate::verbs::verbs_of;
 
 #[repr(C)]
 struct Options<'a> {
@@ -132,6 +133,21 @@ unsafe extern "C" fn pinhold_domain_cuda(
             Ok(if may_cache { cuda.allow_caching() } else { cuda })
         })
     }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_domain_gpu_direct(
+    verbs: Option<&Domain>,
+    gpu: u32,
+    options: *const Options<'_>,
+    domain: Out<'_, Option<Box<Domain>>>,
+) -> Status {
+    let join = || {
+        let card = verbs_of(Some(required(verbs, "verbs")?))?.clone();
+        Ok(GpuDirect::new(card, Cuda::open(gpu)?)?)
+    };
+    // SAFETY: the caller keeps the header's rules.
+    unsafe { build(options, domain, join) }
 }
 
 #[unsafe(no_mangle)]

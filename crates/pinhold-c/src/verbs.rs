@@ -33,7 +33,7 @@ unsafe extern "C" fn pinhold_verbs_each_device(
     })
 }
 
-fn verbs_of(domain: Option<&Domain>) -> Outcome<&Verbs> {
+pub(crate) fn verbs_of(domain: Option<&Domain>) -> Outcome<&Verbs> {
     required(domain, "domain")?.registrar().downcast_ref().ok_or_else(|| {
         let message = "the domain is not one of verbs. Of several domains, ask a member.";
         Status::InvalidInput.because(message)

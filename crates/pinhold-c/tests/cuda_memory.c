@@ -104,6 +104,31 @@ static void a_cache_that_may_keep_entries_is_not_stale(void) {
     }
 }
 
+static void device_memory_is_registered_again_after_a_free(void) {
+    pinhold_domain *card, *domain;
+    pinhold_hold hold;
+    CUdeviceptr managed;
+    start_cuda();
+    FAILS(pinhold_domain_gpu_direct(NULL, 0, NULL, &domain), PINHOLD_INVALID_INPUT, "verbs");
+    FAILS(pinhold_domain_gpu_direct(cuda_domain(0), 0, NULL, &domain), PINHOLD_INVALID_INPUT,
+          "not one of verbs");
+    if (pinhold_domain_verbs_open(NULL, NULL, &card) ||
+        pinhold_domain_gpu_direct(card, 0, NULL, &domain))
+        return (void)printf("SKIPPED device memory: %s\n", pinhold_last_error());
+    pinhold_cache *cache = cache_in(domain);
+    for (uint64_t round = 1; round < 4; round++) {
+        char *device = (char *)(uintptr_t)on_device(4 * MIB);
+        CHECK(use(cache, device + 100, MIB) == use(cache, device + 200, 100));
+        CHECK(cache_stats(cache).misses == round);
+        CU(cuMemFree(ADDRESS(device)));
+    }
+    OK(pinhold_domain_maintain(domain));
+    CHECK(domain_stats(domain).regions == 0 && domain_stats(card).registrations == 0);
+    CU(cuMemAllocManaged(&managed, MIB, CU_MEM_ATTACH_GLOBAL));
+    FAILS(pinhold_cache_get(cache, (void *)(uintptr_t)managed, MIB, 0, &hold), PINHOLD_INVALID_INPUT,
+          "managed memory");
+}
+
 int main(void) {
     static const struct test_case cases[] = {
         CASE(what_is_missing_or_wrong_is_named),
@@ -112,6 +137,7 @@ int main(void) {
         CASE(the_programs_pinned_memory_is_used_as_it_is),
         CASE(a_cache_pins_only_while_it_is_held),
         CASE(a_cache_that_may_keep_entries_is_not_stale),
+        CASE(device_memory_is_registered_again_after_a_free),
     };
     return run_cases(cases, COUNT(cases));
 }

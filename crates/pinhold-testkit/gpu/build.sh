@@ -1,5 +1,5 @@
 #!/bin/sh
-# Builds the fake libcuda.so.1 into the folder that is named.
+# Builds the fake libcuda.so.1 and libibverbs.so.1 into the folder that is named.
 set -eu
 mkdir -p "$1"
 out=$(cd "$1" && pwd)
@@ -11,3 +11,4 @@ build() {
     -Wl,-soname,"$name" -o "$out/$name" "$@"
 }
 build libcuda.so.1 driver.c host.c device.c copies.c
+build libibverbs.so.1 card.c -Wl,--version-script=card.map,-rpath,'$ORIGIN' "$out/libcuda.so.1"

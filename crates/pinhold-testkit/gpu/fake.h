@@ -33,6 +33,9 @@ enum {
     X(MAX_LEN, (512L << 30) - 1)   /* The longest host registration. */                \
     X(ROOM, 1L << 50)              /* The host bytes that may still be registered. */  \
     X(SHUT_DOWN, 0)                /* The driver has ended, as at exit. */             \
+    X(CARD_DMA_BUF, 1)             /* The two ways in which the card can work. */      \
+    X(PEERMEM, 0)                                                                      \
+    X(CARD_ROOM, 1 << 20)          /* The regions that the card can still take. */     \
     X(STARTED, 0)                  /* cuInit has been called. */                       \
     X(CONTEXTS_0, 0)               /* References to each primary context. */           \
     X(CONTEXTS_1, 0)                                                                   \

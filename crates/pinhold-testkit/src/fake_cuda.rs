@@ -22,6 +22,11 @@ impl FakeCuda {
         Self::open("libcuda.so.1")
     }
 
+    /// Loads a simulated RDMA card too, in the place of libibverbs.
+    pub fn load_with_card() -> Option<Self> {
+        Self::open("libibverbs.so.1")
+    }
+
     fn open(name: &str) -> Option<Self> {
         let file = CString::new(format!("{}/{name}", Self::FOLDER)).expect("it is a path");
         // SAFETY: the file is the build script's.
@@ -92,6 +97,19 @@ impl FakeCuda {
             crate::skip("no io_uring");
         }
         is_able.then_some(self)
+    }
+
+    /// What the card reads at an address through an `ibv_mr*`, unless it refuses.
+    ///
+    /// # Safety
+    ///
+    /// The region is one of the simulated card's.
+    pub unsafe fn card_reads(self, mr: *mut c_void, start: usize, len: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        let arguments =
+            [mr.expose_provenance(), start, bytes.as_mut_ptr().expose_provenance(), len];
+        // SAFETY: the caller vouches for the region, and `bytes` has room.
+        (unsafe { self.raw(c"fake_card_read", arguments) } as i32 == 0).then_some(bytes)
     }
 
     /// Calls a function whose first argument receives an address or a handle.

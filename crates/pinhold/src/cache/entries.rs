@@ -117,6 +117,11 @@ impl Entries {
     }
 }
 
+/// No log has the ends of device memory, so a sweep does not find such an entry.
+pub(super) fn is_freed_on_gpu(entry: &Share) -> bool {
+    matches!(entry.witness(), Some(Witness::Gpu(allocations)) if !allocations.are_intact())
+}
+
 impl Tenant for Entries {
     fn give_up(&self, need: &Need<'_>) -> usize {
         self.domain.device.give_up_by(need, || {
@@ -146,7 +151,11 @@ impl Tenant for Entries {
     fn tidy(&self) {
         // An `munmap` that has returned may not be in the log yet.
         Monitor::running().map(Monitor::settle);
-        self.swept().finish_all();
+        let mut locked = self.swept();
+        if self.domain.device.limits.gpu.is_some() {
+            locked.remove_all(Exit::Invalidated, is_freed_on_gpu);
+        }
+        locked.finish_all();
     }
 }
 
@@ -307,7 +316,7 @@ impl LockedEntries<'_> {
         if let Some(monitor) = Monitor::running() {
             let older = |witness: &Witness, position: Option<u64>| match witness {
                 Witness::Watched { since, .. } => position.is_none_or(|at| *since <= at),
-                Witness::Tracked(_) => false,
+                Witness::Tracked(_) | Witness::Gpu(_) => false,
             };
             let swept = &self.entries.watched_swept;
             swept.advance(|from| self.sweep_log(&monitor.reports.log, from, older));

@@ -14,8 +14,8 @@ pub(super) fn pages(range: &Range<usize>) -> Range<usize> {
 pub(super) struct Miss {
     pub(super) start: *const u8,
     pub(super) asked: Range<usize>,
-    /// The smallest entry for the request: its whole pages, unless a peer is to have access or
-    /// the rest of them would be in the program's way.
+    /// The smallest entry for the request: its whole pages, unless a peer is to have access, the
+    /// rest of them would be in the program's way, or they are a GPU's.
     pub(super) least: Range<usize>,
     pub(super) access: Access,
 }

@@ -72,7 +72,8 @@ impl<R: Registrar> CacheBuilder<R> {
     /// Registers all of a tracked block at the first local request for any part of it, if it fits.
     /// By default that happens only once its pieces cost as much as the whole.
     ///
-    /// It pins parts that are never used, too. Watched memory has no known blocks.
+    /// It pins parts that are never used, too. Watched memory has no known blocks. On a GPU, a
+    /// block is an allocation or a mapped segment, and is registered whole only with this.
     pub fn whole_blocks(mut self, whole: bool) -> Self {
         self.settings.whole_blocks = whole;
         self
@@ -151,6 +152,8 @@ impl<R: Registrar> Cache<R> {
 
     /// A key for `len` bytes at `start`, with no borrow. For 0 bytes it is the key of some region,
     /// whose own address the I/O should use.
+    ///
+    /// Over the registrar `GpuDirect`, `start` is a device pointer, and is never read.
     ///
     /// With remote access, a new region is exactly those bytes, and serves only the same request,
     /// unless the cache has [`whole_blocks_remote`](CacheBuilder::whole_blocks_remote).

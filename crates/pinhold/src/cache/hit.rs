@@ -22,7 +22,7 @@ const WATCHED: usize = 2;
 fn witness(held: &RawHold) -> usize {
     match held.witness() {
         None => OWNED,
-        Some(Witness::Tracked(_)) => TRACKED,
+        Some(Witness::Tracked(_) | Witness::Gpu(_)) => TRACKED,
         Some(Witness::Watched { .. }) => WATCHED,
     }
 }

@@ -6,12 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use super::booking::Booking;
-use super::entries::Entries;
+use super::entries::{Entries, is_freed_on_gpu};
 use super::flight::{Flight, Miss, Width, pages};
 use super::hit::HitPath;
 use super::plan::{best_witness, choose, makes_needless, whole_of};
 use super::reaper;
+use super::stats::Exit;
 use crate::domain::{PinRequest, Pinned, RawHold, RegionTerms, Share, checked_range};
+use crate::registrar::Allocations;
 use crate::runtime::callback::{Hush, say};
 use crate::runtime::fork::PerProcess;
 use crate::sys::map::Mapping;
@@ -112,7 +114,11 @@ impl CacheCore {
 
     /// The first byte and the addresses that serve a request.
     fn checked(&self, start: *const u8, len: usize) -> Result<(*const u8, Range<usize>)> {
-        self.entries.domain.device.check_process()?;
+        let device = &self.entries.domain.device;
+        device.check_process()?;
+        if len == 0 && device.limits.gpu.is_some() {
+            return Err(Error::invalid("cannot register 0 bytes of a GPU. Leave such a part out."));
+        }
         let (start, len) = if len == 0 { (page_for_empty_slices()?, 1) } else { (start, len) };
         Ok((start, checked_range(start, len)?))
     }
@@ -143,6 +149,7 @@ impl CacheCore {
             }
             let exact = access.is_remote()
                 || device.limits.works_by_address
+                || device.limits.gpu.is_some()
                 || rounded.len() > device.limits.max_region_len();
             let least = if exact { asked.clone() } else { rounded };
             let miss = Miss { start, asked: asked.clone(), least, access };
@@ -161,7 +168,15 @@ impl CacheCore {
     /// `None` means that another thread has registered a region that may serve, so search again.
     fn miss(&self, miss: &Miss, misses: u64, probe: &mut Probe) -> Result<Option<RawHold>> {
         let (device, _hush) = (&self.entries.domain.device, Hush::new());
-        let (witness, bounds) = match best_witness(&self.entries, miss, probe) {
+        let found = match device.limits.gpu {
+            Some(gpu) => {
+                let allocations = Allocations::under(gpu.ordinal, &miss.asked)?;
+                let bounds = allocations.bounds();
+                Ok((Witness::Gpu(allocations), bounds))
+            }
+            None => best_witness(&self.entries, miss, probe),
+        };
+        let (witness, bounds) = match found {
             Ok(found) => found,
             Err(why) => return self.uncached(miss, why).map(Some),
         };
@@ -173,6 +188,9 @@ impl CacheCore {
         }
         let others_added = self.entries.counts.misses.load(Relaxed) != misses;
         locked.sweep();
+        if device.limits.gpu.is_some() {
+            locked.remove_in(&miss.asked, Exit::Invalidated, is_freed_on_gpu);
+        }
         let whole = whole_of(&self.entries, miss, &witness, &bounds);
         let width = choose(&mut locked, miss, &witness, (&bounds, whole.as_ref()));
         let booking = Booking::start(&mut locked, miss, &width);

@@ -60,8 +60,13 @@ pub(super) fn whole_of(
     witness: &Witness,
     bounds: &Range<usize>,
 ) -> Option<Range<usize>> {
-    let is_allowed = !miss.access.is_remote() || entries.settings.whole_blocks_remote;
-    if !is_allowed || !matches!(witness, Witness::Tracked(_)) {
+    let is_allowed = match witness {
+        Witness::Watched { .. } => false,
+        _ if miss.access.is_remote() => entries.settings.whole_blocks_remote,
+        Witness::Tracked(_) => true,
+        Witness::Gpu(_) => entries.settings.whole_blocks,
+    };
+    if !is_allowed {
         return None;
     }
     let most = entries.domain.device.limits.max_region_len() / page_size() * page_size();
@@ -76,7 +81,9 @@ pub(super) fn choose(
     witness: &Witness,
     (bounds, whole): (&Range<usize>, Option<&Range<usize>>),
 ) -> Width {
-    let Witness::Tracked(seal) = witness else { return Width::Least };
+    let Witness::Tracked(seal) = witness else {
+        return whole.cloned().map_or(Width::Least, Width::Whole);
+    };
     let is_remote = miss.access.is_remote();
     if let Some(whole) = whole.filter(|&whole| is_remote || *whole != miss.least) {
         // Pieces overlap, so together they can exceed a budget that their block fits. From the

@@ -32,7 +32,7 @@ snapshot! {
     pub struct CacheStats {
         /// Hits on memory of a pool, an arena or an explicit registration.
         owned_hits: u64,
-        /// Hits on tracked memory.
+        /// Hits on tracked memory, and on a GPU's.
         tracked_hits: u64,
         /// Hits on watched memory, which cost a system call each.
         watched_hits: u64,

@@ -143,7 +143,10 @@ impl Device {
             id: NEXT_ID.fetch_add(1, Relaxed),
             made_in: Generation::current(),
             limits,
-            budget: budget.unwrap_or_else(|| Budget::for_this_process(limits.counts_as_memlock())),
+            budget: budget.unwrap_or_else(|| match limits.gpu {
+                Some(gpu) => Budget::new(gpu.bytes),
+                None => Budget::for_this_process(limits.counts_as_memlock()),
+            }),
             number: reentry::number_of(&name),
             name,
             grants: Grants::new(&limits),

@@ -116,7 +116,7 @@ impl<R: Registrar> Domain<R> {
 
     /// Deregisters now what would otherwise wait: the regions of memory that was freed and, for a
     /// registrar that only one thread may call, those that ended on other threads. Call it on that
-    /// thread from time to time.
+    /// thread from time to time, and after freeing device memory that a cache has had.
     pub fn maintain(&self) -> Result<()> {
         let device = &self.core.device;
         device.check_thread()?;

@@ -209,7 +209,8 @@ impl RawHold {
             true => own == access && (!self.is_exact() || self.range() == *range),
             false => own.can_stand_in_for(access),
         };
-        fits && witness.vouches_for(&self.range(), probe, || self.life.load() & LIVE != 0)
+        fits && witness.is_kept_by(range)
+            && witness.vouches_for(&self.range(), probe, || self.life.load() & LIVE != 0)
     }
 
     #[inline(always)]

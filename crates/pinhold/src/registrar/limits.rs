@@ -20,6 +20,16 @@ pub struct Limits {
     pub(crate) works_by_address: bool,
     /// Whether a cache may keep regions that nobody holds.
     pub(crate) may_cache: bool,
+    /// Set if its addresses are those of device memory.
+    pub(crate) gpu: Option<GpuMemory>,
+}
+
+/// A GPU on which a registrar keeps a context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub(crate) struct GpuMemory {
+    pub(crate) ordinal: u32,
+    pub(crate) bytes: usize,
 }
 
 impl Default for Limits {
@@ -34,6 +44,7 @@ impl Default for Limits {
             may_use_verbs: true,
             works_by_address: false,
             may_cache: true,
+            gpu: None,
         }
     }
 }
@@ -106,6 +117,7 @@ impl Limits {
             may_use_verbs: self.may_use_verbs || other.may_use_verbs,
             works_by_address: self.works_by_address || other.works_by_address,
             may_cache: self.may_cache && other.may_cache,
+            gpu: self.gpu.or(other.gpu),
         })
     }
 

@@ -12,6 +12,8 @@ mod failure;
 mod interface;
 mod limits;
 mod mlock;
+#[cfg(not(feature = "cuda"))]
+mod no_cuda;
 mod refusal;
 mod several;
 #[cfg(feature = "ucx")]
@@ -22,7 +24,9 @@ mod verbs;
 pub use access::Access;
 pub use any::{Any, DynKey};
 #[cfg(feature = "cuda")]
-pub use cuda::{Cuda, CudaDevice, CudaKey};
+pub(crate) use cuda::Allocations;
+#[cfg(feature = "cuda")]
+pub use cuda::{Cuda, CudaDevice, CudaKey, GpuDirect};
 #[cfg(feature = "fabric")]
 pub use fabric::{Fabric, FabricKey};
 pub(crate) use failure::{LeftRegistered, in_own_words};
@@ -30,6 +34,8 @@ pub(crate) use failure::{LeftRegistered, in_own_words};
 pub use interface::*;
 pub use limits::Limits;
 pub use mlock::{Mlock, MlockKey};
+#[cfg(not(feature = "cuda"))]
+pub(crate) use no_cuda::Allocations;
 pub use several::{Both, Several, Subset};
 #[cfg(feature = "ucx")]
 pub use ucx::{Ucx, UcxKey};

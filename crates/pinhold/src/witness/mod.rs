@@ -21,6 +21,8 @@ pub(crate) use tracker::Tracker;
 pub use tracker::{TrackedRange, TrackingAllocator};
 pub use uncached::Uncached;
 
+use crate::registrar::Allocations;
+
 pub(crate) enum Witness {
     Tracked(Seal),
     Watched {
@@ -30,6 +32,8 @@ pub(crate) enum Witness {
         /// How far the region's owner has swept the monitor's log.
         swept: Arc<Swept>,
     },
+    /// Device memory, about which the driver is asked each time.
+    Gpu(Allocations),
 }
 
 impl Witness {
@@ -51,6 +55,7 @@ impl Witness {
                 probe.is_clear(monitor)
                     && swept.spares(&monitor.reports.log, (range, *since), is_open)
             }
+            Self::Gpu(allocations) => allocations.are_intact(),
         }
     }
 
@@ -59,6 +64,12 @@ impl Witness {
         match self {
             Self::Tracked(seal) => !seal.is_intact(),
             Self::Watched { monitor, since, .. } => !monitor.reports.log.spares(range, *since),
+            Self::Gpu(allocations) => !allocations.are_intact(),
         }
+    }
+
+    /// Whether a caller that keeps the memory of `asked` thereby keeps the region usable.
+    pub(crate) fn is_kept_by(&self, asked: &Range<usize>) -> bool {
+        !matches!(self, Self::Gpu(allocations) if !allocations.are_all_kept_by(asked))
     }
 }

@@ -7,6 +7,8 @@ mod conformance;
 mod cuda;
 #[cfg(feature = "cuda")]
 mod cuda_copies;
+#[cfg(feature = "cuda")]
+mod direct_cuda;
 mod examples;
 mod guest_verbs;
 #[cfg(all(feature = "fabric", feature = "ucx"))]

@@ -62,24 +62,34 @@ pub(super) const DEVICE_DMA_BUF: c_int = 124;
 pub(super) const CAPTURE_MODE_RELAXED: c_int = 2;
 
 const POINTER_MEMORY_TYPE: c_int = 2;
+pub(super) const POINTER_SYNC_MEMOPS: c_int = 6;
+const POINTER_BUFFER_ID: c_int = 7;
 const POINTER_IS_MANAGED: c_int = 8;
+const POINTER_ORDINAL: c_int = 9;
 const POINTER_RANGE_START: c_int = 11;
 const POINTER_RANGE_SIZE: c_int = 12;
 
 pub(super) const MEMORY_UNKNOWN: c_uint = 0;
 pub(super) const MEMORY_HOST: c_uint = 1;
+pub(super) const MEMORY_DEVICE: c_uint = 2;
 
-/// What the driver knows about an address. All of it is 0 for ordinary memory.
+pub(super) const HANDLE_DMA_BUF: c_int = 1;
+
+/// What the driver knows about an address. Its type and id are 0 for ordinary memory.
 #[derive(Default)]
 pub(super) struct PointerFacts {
     pub(super) memory_type: c_uint,
     pub(super) is_managed: c_uint,
+    pub(super) ordinal: u32,
+    pub(super) id: u64,
     pub(super) range_start: usize,
     pub(super) range_size: usize,
 }
 
 /// `CUcontext`.
 pub(super) type CuContext = *mut c_void;
+
+type ExportRange = unsafe extern "C" fn(*mut c_int, usize, usize, c_int, u64) -> CuResult;
 
 /// The driver's functions. It is never unloaded, so they stay valid.
 pub(super) struct Driver {
@@ -90,6 +100,7 @@ pub(super) struct Driver {
     pub(super) device_get: unsafe extern "C" fn(*mut c_int, c_int) -> CuResult,
     pub(super) device_name: unsafe extern "C" fn(*mut u8, c_int, c_int) -> CuResult,
     pub(super) device_attribute: unsafe extern "C" fn(*mut c_int, c_int, c_int) -> CuResult,
+    pub(super) device_memory: unsafe extern "C" fn(*mut usize, c_int) -> CuResult,
     pub(super) context_retain: unsafe extern "C" fn(*mut CuContext, c_int) -> CuResult,
     pub(super) context_release: unsafe extern "C" fn(c_int) -> CuResult,
     pub(super) context_push: unsafe extern "C" fn(CuContext) -> CuResult,
@@ -97,6 +108,10 @@ pub(super) struct Driver {
     pub(super) exchange_capture_mode: unsafe extern "C" fn(*mut c_int) -> CuResult,
     pub(super) host_register: unsafe extern "C" fn(*mut u8, usize, c_uint) -> CuResult,
     pub(super) host_unregister: unsafe extern "C" fn(*mut u8) -> CuResult,
+    pub(super) address_range: unsafe extern "C" fn(*mut usize, *mut usize, usize) -> CuResult,
+    pub(super) set_attribute: unsafe extern "C" fn(*const c_uint, c_int, usize) -> CuResult,
+    /// Drivers before CUDA 11.7 lack it.
+    pub(super) export_range: Option<ExportRange>,
     pointer_attributes:
         unsafe extern "C" fn(c_uint, *const c_int, *const *mut c_void, usize) -> CuResult,
 }
@@ -133,6 +148,7 @@ impl Driver {
                 device_get: function(library, c"cuDeviceGet")?,
                 device_name: function(library, c"cuDeviceGetName")?,
                 device_attribute: function(library, c"cuDeviceGetAttribute")?,
+                device_memory: function(library, c"cuDeviceTotalMem_v2")?,
                 context_retain: function(library, c"cuDevicePrimaryCtxRetain")?,
                 context_release: function(library, c"cuDevicePrimaryCtxRelease_v2")?,
                 context_push: function(library, c"cuCtxPushCurrent_v2")?,
@@ -140,6 +156,9 @@ impl Driver {
                 exchange_capture_mode: function(library, c"cuThreadExchangeStreamCaptureMode")?,
                 host_register: function(library, c"cuMemHostRegister_v2")?,
                 host_unregister: function(library, c"cuMemHostUnregister")?,
+                address_range: function(library, c"cuMemGetAddressRange_v2")?,
+                set_attribute: function(library, c"cuPointerSetAttribute")?,
+                export_range: function(library, c"cuMemGetHandleForAddressRange").ok(),
                 pointer_attributes: function(library, c"cuPointerGetAttributes")?,
             })
         }
@@ -172,18 +191,37 @@ impl Driver {
     /// Asks about any address, which is never read. It needs no context.
     pub(super) fn facts(&self, address: usize) -> Result<PointerFacts, CuResult> {
         let mut facts = PointerFacts::default();
-        let (names, places): (_, [*mut c_void; 4]) = (
-            [POINTER_MEMORY_TYPE, POINTER_IS_MANAGED, POINTER_RANGE_START, POINTER_RANGE_SIZE],
-            [
-                (&raw mut facts.memory_type).cast(),
-                (&raw mut facts.is_managed).cast(),
-                (&raw mut facts.range_start).cast(),
-                (&raw mut facts.range_size).cast(),
-            ],
-        );
+        let wanted = [
+            (POINTER_MEMORY_TYPE, (&raw mut facts.memory_type).cast()),
+            (POINTER_IS_MANAGED, (&raw mut facts.is_managed).cast()),
+            (POINTER_ORDINAL, (&raw mut facts.ordinal).cast()),
+            (POINTER_BUFFER_ID, (&raw mut facts.id).cast()),
+            (POINTER_RANGE_START, (&raw mut facts.range_start).cast()),
+            (POINTER_RANGE_SIZE, (&raw mut facts.range_size).cast()),
+        ];
         // SAFETY: each place has room for its attribute.
-        unsafe { (self.pointer_attributes)(4, names.as_ptr(), places.as_ptr(), address) }.ok()?;
-        Ok(facts)
+        unsafe { self.ask(address, wanted) }.map(|()| facts)
+    }
+
+    /// The id alone, which is all that a hit needs.
+    pub(super) fn buffer_id(&self, address: usize) -> Result<u64, CuResult> {
+        let mut id = 0u64;
+        // SAFETY: the place has room for the attribute.
+        unsafe { self.ask(address, [(POINTER_BUFFER_ID, (&raw mut id).cast())]) }.map(|()| id)
+    }
+
+    /// # Safety
+    ///
+    /// The attribute of each number may be written to the place beside it.
+    unsafe fn ask<const N: usize>(
+        &self,
+        address: usize,
+        wanted: [(c_int, *mut c_void); N],
+    ) -> Result<(), CuResult> {
+        let (names, places) = (wanted.map(|it| it.0), wanted.map(|it| it.1));
+        // SAFETY: the caller vouches for the places.
+        unsafe { (self.pointer_attributes)(N as c_uint, names.as_ptr(), places.as_ptr(), address) }
+            .ok()
     }
 }
 
@@ -232,6 +270,11 @@ mod tests {
             ("CU_POINTER_ATTRIBUTE_IS_MANAGED", POINTER_IS_MANAGED),
             ("CU_POINTER_ATTRIBUTE_RANGE_START_ADDR", POINTER_RANGE_START),
             ("CU_POINTER_ATTRIBUTE_RANGE_SIZE", POINTER_RANGE_SIZE),
+            ("CU_POINTER_ATTRIBUTE_SYNC_MEMOPS", POINTER_SYNC_MEMOPS),
+            ("CU_POINTER_ATTRIBUTE_BUFFER_ID", POINTER_BUFFER_ID),
+            ("CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL", POINTER_ORDINAL),
+            ("CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD", HANDLE_DMA_BUF),
+            ("CU_MEMORYTYPE_DEVICE", MEMORY_DEVICE as c_int),
             ("CU_MEMORYTYPE_HOST", MEMORY_HOST as c_int),
         ];
         let sizes = [
@@ -250,7 +293,9 @@ mod tests {
     #[ignore = "needs NVIDIA's stub library, which the `gpu` suite fetches"]
     fn nvidias_stub_has_every_function_and_is_named_as_the_cause() {
         let stub = CString::new(std::env::var("CUDA_STUB").unwrap()).unwrap();
-        let error = Driver::load(&stub).unwrap().init().unwrap_err();
+        let driver = Driver::load(&stub).unwrap();
+        assert!(driver.export_range.is_some());
+        let error = driver.init().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unsupported);
         assert!(error.to_string().contains("the toolkit's stub"), "{error}");
     }

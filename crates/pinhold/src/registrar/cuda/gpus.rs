@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct CudaDevice {
     ordinal: u32,
     /// The driver's `CUdevice`.
-    handle: c_int,
+    pub(super) handle: c_int,
     name: String,
     pub(super) pins_read_only: bool,
     gpu_direct: bool,

@@ -106,7 +106,8 @@ impl Cuda {
             (driver::MEMORY_UNKNOWN, _) => Ok(false),
             (driver::MEMORY_HOST, 0) => Ok(range.end <= facts.range_start + facts.range_size),
             _ => Err(io::Error::other(
-                "it is device or managed memory, and only host memory can be pinned",
+                "it is device or managed memory, and only host memory can be pinned. For a card, \
+                 use GPUDirect",
             )),
         }
     }

@@ -48,6 +48,9 @@ pub(super) struct DeviceAttr {
 
 type RegisterAt = unsafe extern "C" fn(*mut Pd, *mut c_void, usize, u64, c_uint) -> *mut Mr;
 
+#[cfg(feature = "cuda")]
+type RegisterDmaBuf = unsafe extern "C" fn(*mut Pd, u64, usize, u64, c_int, c_uint) -> *mut Mr;
+
 pub(super) type RangeCall = unsafe extern "C" fn(*mut c_void, usize) -> c_int;
 
 const FILE: &CStr = c"libibverbs.so.1";
@@ -81,6 +84,9 @@ pub(super) struct Library {
     pub(super) reg_mr: unsafe extern "C" fn(*mut Pd, *mut c_void, usize, c_uint) -> *mut Mr,
     /// The only way to ask for relaxed ordering. Old libraries lack it.
     pub(super) reg_mr_iova2: Option<RegisterAt>,
+    /// Old libraries lack it.
+    #[cfg(feature = "cuda")]
+    pub(super) reg_dmabuf_mr: Option<RegisterDmaBuf>,
     pub(super) dereg_mr: unsafe extern "C" fn(*mut Mr) -> c_int,
 }
 
@@ -108,6 +114,8 @@ impl Library {
                 dealloc_pd: function(handle, c"ibv_dealloc_pd", BASE)?,
                 reg_mr: function(handle, c"ibv_reg_mr", BASE)?,
                 reg_mr_iova2: function(handle, c"ibv_reg_mr_iova2", c"IBVERBS_1.8").ok(),
+                #[cfg(feature = "cuda")]
+                reg_dmabuf_mr: function(handle, c"ibv_reg_dmabuf_mr", c"IBVERBS_1.12").ok(),
                 dereg_mr: function(handle, c"ibv_dereg_mr", BASE)?,
             })
         }
@@ -162,6 +170,13 @@ mod tests {
                 ("IBV_ACCESS_RELAXED_ORDERING", ACCESS_RELAXED_ORDERING as usize),
             ],
         );
+    }
+
+    #[test]
+    #[cfg(feature = "cuda")]
+    fn the_real_library_has_the_call_for_dma_bufs() {
+        let Ok(library) = Library::load() else { return crate::testkit::skip("no libibverbs") };
+        assert!(library.reg_dmabuf_mr.is_some());
     }
 
     #[test]

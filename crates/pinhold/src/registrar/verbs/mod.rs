@@ -225,6 +225,71 @@ impl Verbs {
     }
 }
 
+impl Verbs {
+    /// Registers with no look at the memory, which may be a GPU's. The error is the card's own.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Registrar::register`].
+    pub(super) unsafe fn register_address(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+    ) -> io::Result<VerbsKey> {
+        let (address, flags) = (start.as_ptr().cast(), library::access_flags(access));
+        // SAFETY: the protection domain is alive, and the caller vouches for the range.
+        unsafe {
+            self.add_region(|library, pd| match library.reg_mr_iova2 {
+                Some(register) if access.contains(Access::RELAXED_ORDERING) => {
+                    let flags = flags | library::ACCESS_RELAXED_ORDERING;
+                    register(pd, address, len, address.addr() as u64, flags)
+                }
+                // Strict ordering keeps every promise that relaxed ordering makes.
+                _ => (library.reg_mr)(pd, address, len, flags),
+            })
+        }
+    }
+
+    /// Registers a dma-buf from `offset` on, so that work requests name it by `addresses`.
+    ///
+    /// # Safety
+    ///
+    /// `fd` is open, and whoever owns those bytes allows `access` until the key is deregistered.
+    #[cfg(feature = "cuda")]
+    pub(super) unsafe fn register_dma_buf(
+        &self,
+        fd: std::os::fd::RawFd,
+        offset: usize,
+        addresses: std::ops::Range<usize>,
+        access: Access,
+    ) -> io::Result<VerbsKey> {
+        let register = self.0.library.reg_dmabuf_mr;
+        let register = register.ok_or_else(|| io::Error::other("libibverbs is too old for it"))?;
+        let mut flags = library::access_flags(access);
+        if access.contains(Access::RELAXED_ORDERING) {
+            flags |= library::ACCESS_RELAXED_ORDERING;
+        }
+        let (start, len) = (addresses.start as u64, addresses.len());
+        // SAFETY: the protection domain is alive, and the caller vouches for the bytes.
+        unsafe { self.add_region(|_, pd| register(pd, offset as u64, len, start, fd, flags)) }
+    }
+
+    /// # Safety
+    ///
+    /// `register` gives a new memory region, or null and an `errno`.
+    unsafe fn add_region(
+        &self,
+        register: impl FnOnce(&Library, *mut Pd) -> *mut Mr,
+    ) -> io::Result<VerbsKey> {
+        let ProtectionDomain { library, pd, regions, made_in, .. } = &*self.0;
+        refuse_if_forked(*made_in, "RDMA device")?;
+        // SAFETY: the caller vouches for the result.
+        let key = unsafe { VerbsKey::of(register(library, pd.as_ptr())) };
+        key.ok_or_else(io::Error::last_os_error).inspect(|_| _ = regions.fetch_add(1, Relaxed))
+    }
+}
+
 impl Registrar for Verbs {
     type Key = VerbsKey;
 
@@ -234,27 +299,10 @@ impl Registrar for Verbs {
         len: usize,
         access: Access,
     ) -> io::Result<VerbsKey> {
-        let ProtectionDomain { library, pd, regions, made_in, .. } = &*self.0;
-        refuse_if_forked(*made_in, "RDMA device")?;
-        let (pd, address, flags) =
-            (pd.as_ptr(), start.as_ptr().cast(), library::access_flags(access));
-        // SAFETY: the protection domain is alive, and the caller vouches for the range.
-        let key = unsafe {
-            VerbsKey::of(match library.reg_mr_iova2 {
-                Some(register) if access.contains(Access::RELAXED_ORDERING) => {
-                    let flags = flags | library::ACCESS_RELAXED_ORDERING;
-                    register(pd, address, len, address.addr() as u64, flags)
-                }
-                // Strict ordering keeps every promise that relaxed ordering makes.
-                _ => (library.reg_mr)(pd, address, len, flags),
-            })
-        };
-        let Some(key) = key else {
-            let (error, has_regions) = (io::Error::last_os_error(), regions.load(Relaxed) > 0);
-            return Err(refusal::in_words(error, start, len, access, has_regions));
-        };
-        regions.fetch_add(1, Relaxed);
-        Ok(key)
+        // SAFETY: the caller keeps the same contract.
+        unsafe { self.register_address(start, len, access) }.map_err(|error| {
+            refusal::in_words(error, start, len, access, self.0.regions.load(Relaxed) > 0)
+        })
     }
 
     unsafe fn deregister(&self, _: NonNull<u8>, _: usize, key: VerbsKey) -> io::Result<()> {
