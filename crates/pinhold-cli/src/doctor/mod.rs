@@ -2,6 +2,7 @@
 
 mod devices;
 mod finding;
+mod gpus;
 mod kernel;
 mod memory;
 mod neighbours;
@@ -33,6 +34,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("shm", memory::shared_folder),
     ("settings", settings::check),
     ("neighbours", neighbours::check),
+    ("cuda", gpus::cuda),
+    ("gpu_direct", gpus::gpu_direct),
 ];
 
 pub(crate) fn run(options: &Options) -> Result<()> {

@@ -1,4 +1,4 @@
-use pinhold_testkit::{alone, assert_says, refuse_system_calls};
+use pinhold_testkit::{FakeCuda, alone, assert_says, refuse_system_calls};
 
 use crate::support::{check, json, pinhold, text, with_memlock};
 
@@ -61,5 +61,38 @@ fn names_settings_of_other_libraries_that_conflict() {
         assert_eq!(found["status"], "limited");
         assert_says(&found["detail"], name);
         assert_says(&found["fix"], name);
+    }
+}
+
+mod cuda {
+    use super::*;
+
+    #[test]
+    fn reports_the_driver_its_gpus_and_dma_buf() {
+        alone(|| {
+            let Some(_) = FakeCuda::load() else { return };
+            let report = |name, value| {
+                let mut doctor = pinhold("doctor");
+                doctor.env("LD_LIBRARY_PATH", FakeCuda::FOLDER).env_remove("CUDA_VISIBLE_DEVICES");
+                let report = json(doctor.env(name, value));
+                ["cuda", "gpu_direct"].map(|name| check(&report, name).clone())
+            };
+            let [cuda, direct] = report("FAKE_CUDA_DMA_BUF", "1");
+            assert_eq!([&cuda["status"], &direct["status"]], ["ok", "ok"]);
+            assert_says(&cuda["detail"], "CUDA 13.2; 0: Simulated GPU 0; 1: Simulated GPU 1");
+            let second = serde_json::json!({
+                "ordinal": 1, "name": "Simulated GPU 1", "gpu_direct": true, "dma_buf": true
+            });
+            assert_eq!(cuda["facts"]["devices"][1], second);
+
+            let [_, direct] = report("FAKE_CUDA_DMA_BUF", "0");
+            assert_says(&direct["detail"], "dma-buf on 0 of 2 GPUs");
+            assert_eq!(direct["status"] == "ok", direct["facts"]["peermem"] == true);
+
+            let [cuda, direct] = report("CUDA_VISIBLE_DEVICES", "");
+            assert_eq!([&cuda["status"], &direct["status"]], ["missing", "missing"]);
+            assert_says(&cuda["detail"], "CUDA finds no GPU");
+            assert_says(&cuda["fix"], "CUDA_VISIBLE_DEVICES");
+        });
     }
 }

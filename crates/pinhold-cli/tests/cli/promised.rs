@@ -39,6 +39,8 @@ fn doctor() {
         ("huge_pages", "transparent:text free_pages:int page_bytes:int?"),
         ("shm", "path:text free_bytes:int? total_bytes:int?"),
         ("settings", "variables:list"),
+        ("cuda", "driver:text? devices:list"),
+        ("gpu_direct", "dma_buf:bool peermem:bool"),
     ];
     assert_eq!(report["checks"].as_array().unwrap().len(), checks.len());
     for (name, facts) in checks {
