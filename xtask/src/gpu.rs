@@ -1,15 +1,42 @@
-//! The programs that test pinhold on CUDA's driver, and the simulated driver.
+//! The bundle that tests pinhold on a GPU, and the simulated driver that stands in for one.
 
 use std::env::consts::ARCH;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::python::Environment;
 use crate::{conda, host, install};
 
 /// In `crates/pinhold-c/tests`. They run on any driver.
-pub const TESTS: [&str; 2] = ["cuda_rules", "cuda_memory"];
+const PROGRAMS: [&str; 3] = ["cuda_rules", "cuda_memory", "cuda_rows"];
+const MAX_BUNDLE_LEN: u64 = 50 << 20;
+
+pub fn main() -> Result<ExitCode> {
+    let folder = host::target()?.join("gpu-bundle");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    Toolkit::install()?.bundle_without_wheels(&folder)?;
+    Environment::tools()?.wheels(&folder.join("wheels"))?;
+    let len = len_of(&folder)?;
+    ensure!(len < MAX_BUNDLE_LEN, "the bundle has grown to {} MiB", len >> 20);
+    println!(
+        "Copy {} ({} MiB) to a machine with a GPU, and run its run.sh.",
+        folder.display(),
+        len >> 20
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+fn len_of(path: &Path) -> Result<u64> {
+    match path.is_dir() {
+        true => fs::read_dir(path)?.map(|entry| len_of(&entry?.path())).sum(),
+        false => Ok(path.metadata()?.len()),
+    }
+}
 
 /// NVIDIA's header and its stub of the driver: under 5 MiB, and no more of the toolkit.
 pub struct Toolkit(PathBuf);
@@ -40,11 +67,16 @@ impl Toolkit {
         self.0.join("lib/stubs/libcuda.so")
     }
 
-    /// Builds programs into `folder`. They have pinhold inside, and need only `libcuda.so.1`.
-    pub fn compile(&self, names: &[&str], folder: &Path) -> Result<()> {
+    /// Puts the scripts and programs into `folder`. Those have pinhold inside, and need only
+    /// `libcuda.so.1`.
+    pub fn bundle_without_wheels(&self, folder: &Path) -> Result<()> {
+        fs::create_dir_all(folder)?;
+        for name in ["run.sh", "on_gpu.py"] {
+            fs::copy(host::root().join("xtask/gpu-bundle").join(name), folder.join(name))?;
+        }
         let (prefix, sources) =
             (install::for_checks()?, host::root().join("crates/pinhold-c/tests"));
-        for name in names {
+        for name in PROGRAMS {
             let mut cc = Command::new("cc");
             cc.args(["-std=gnu11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-O2", "-pthread"]);
             cc.arg("-isystem").arg(self.headers()).arg("-I").arg(prefix.join("include"));

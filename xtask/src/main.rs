@@ -35,6 +35,8 @@ enum Task {
     Install(install::Args),
     /// Time pinhold against its peers
     Peers(peers::Args),
+    /// Make a folder that tests and times pinhold on a machine with a GPU, and needs no network
+    GpuBundle,
     /// Run a command in a virtual machine with Soft-RoCE, two NUMA nodes and huge pages
     Guest(guest::Args),
     /// Run a command as an ordinary user, or as in a locked-down container
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
         Task::Api(args) => api::main(&args),
         Task::Install(args) => install::main(&args),
         Task::Peers(args) => peers::main(&args),
+        Task::GpuBundle => gpu::main(),
         Task::Guest(args) => guest::main(&args),
         Task::Confined(args) => confined::main(&args),
     };

@@ -119,13 +119,29 @@ impl Environment {
         }
         let mut pip = self.pip_install();
         pip.args(["--no-deps", "--target"]).arg(site).arg(source);
-        pip.env("MATURIN_PEP517_ARGS", format!("--profile {profile}"));
-        pip.env("CARGO_TARGET_DIR", target()?);
-        for (name, _) in cargo::command([]).get_envs() {
-            pip.env_remove(name);
-        }
-        Ok(pip)
+        with_cargo(pip, profile)
     }
+
+    /// Puts the package's wheel into `folder`, with the wheels that it needs under Python 3.12.
+    pub fn wheels(&self, folder: &Path) -> Result<()> {
+        let pip = |command| self.python(["-m", "pip", command, "--quiet", "--no-deps"]);
+        let mut build = with_cargo(pip("wheel"), "release")?;
+        host::output(build.arg("--wheel-dir").arg(folder).arg("."))?;
+        let needed = TOOLS.iter().filter(|it| it.starts_with("numpy") || it.starts_with("tqdm"));
+        let mut download = pip("download");
+        download.args(["--python-version=3.12", "--only-binary=:all:", "--dest"]).arg(folder);
+        host::output(download.args(needed)).map(drop)
+    }
+}
+
+/// Lets `pip` build the extension with cargo's `profile`.
+fn with_cargo(mut pip: Command, profile: &str) -> Result<Command> {
+    pip.env("MATURIN_PEP517_ARGS", format!("--profile {profile}"));
+    pip.env("CARGO_TARGET_DIR", target()?);
+    for (name, _) in cargo::command([]).get_envs() {
+        pip.env_remove(name);
+    }
+    Ok(pip)
 }
 
 /// Where the extension is built and installed.

@@ -1,5 +1,5 @@
-//! CUDA without a GPU: the loader against NVIDIA's header and stub, and C programs that were built
-//! with those over the simulated driver. The Rust and Python tests on it are in their own suites.
+//! CUDA without a GPU: the loader against NVIDIA's header and stub, and the bundle's programs
+//! on the simulated driver. The Rust and Python tests on it are in their own suites.
 
 use std::process::Command;
 
@@ -23,11 +23,10 @@ pub fn all(run: &mut Run) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let fakes = folder.path().join("fakes");
     gpu::build_fakes(&fakes)?;
-    toolkit.compile(&gpu::TESTS, folder.path())?;
-    for name in gpu::TESTS {
-        let mut test = Command::new(folder.path().join(name));
-        test.env("LD_LIBRARY_PATH", &fakes).env_remove("CUDA_VISIBLE_DEVICES");
-        run.tests(&format!("{name}.c, on the simulated driver"), &mut test);
-    }
+    toolkit.bundle_without_wheels(folder.path())?;
+    let mut script = Command::new("sh");
+    script.arg(folder.path().join("run.sh")).arg("--driver-only");
+    script.env("LD_LIBRARY_PATH", &fakes).env_remove("CUDA_VISIBLE_DEVICES");
+    run.tests("the bundle, on the simulated driver", &mut script);
     Ok(())
 }
