@@ -33,7 +33,8 @@ impl LockedBooks<'_> {
             }
             bin.depot.give_one(Shelf::Draining, id);
         }
-        // Fresh buffers are taken in order, so only the next one's slab can be partly in use.
+        // A slab's fresh buffers are taken in order, so only the next one is looked at. Those from
+        // idle threads are in no order, and may have to wait for the slab of the next one to drain.
         let fresh = top(Shelf::Fresh)?;
         bin.depot.give_one(Shelf::Fresh, fresh);
         self.is_in_busy_slab(fresh).then_some(Shelf::Fresh)

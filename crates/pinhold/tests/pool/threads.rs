@@ -161,10 +161,7 @@ fn pinned_after_turns(threads: usize, len: usize) -> usize {
 
 #[test]
 fn what_idle_threads_keep_does_not_grow_with_their_number() {
-    // SAFETY: the call takes only a number.
-    let cpus = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) } as usize;
-    // Stacks may keep 32 MiB, or a buffer for each CPU. The last slab may double that.
-    let most = 2 * (cpus.max(8) + 1);
-    assert!(pinned_after_turns(3 * most, 4 * MIB) <= most * 4 * MIB);
+    // On any machine, stacks may keep 32 MiB and one buffer more. The last slab may double that.
+    assert!(pinned_after_turns(64, 4 * MIB) <= 2 * 36 * MIB);
     assert!(pinned_after_turns(32, UNIT) >= 32 * UNIT, "small stacks are left alone");
 }
