@@ -125,12 +125,6 @@ impl Setting {
     pub fn problem(&self) -> Option<&str> {
         self.problem.as_deref()
     }
-
-    /// Logs warnings for programs that cannot install a logger. This is not a part of the API.
-    #[doc(hidden)]
-    pub fn log_warnings_by_default() {
-        log_to_stderr(overrides().log.unwrap_or(LevelFilter::Warn));
-    }
 }
 
 fn read(variables: impl Iterator<Item = (OsString, OsString)>) -> (Overrides, Vec<Setting>) {
