@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::fan_out::FanOut;
@@ -65,7 +65,7 @@ impl<R: Registrar> Several<R> {
         &self.members
     }
 
-    /// Registers with the members at these indexes, or with none. The keys come in the same order.
+    /// Registers with the members at these rising indexes, or with none. Keys come in that order.
     ///
     /// # Safety
     ///
@@ -77,15 +77,16 @@ impl<R: Registrar> Several<R> {
         len: usize,
         access: Access,
     ) -> io::Result<Vec<(usize, R::Key)>> {
-        let (start, has_failed) = (Address(start), AtomicBool::new(false));
+        let (start, first_failed) = (Address(start), AtomicUsize::new(usize::MAX));
         let register = |index: usize| {
-            // Relaxed: the flag only spares calls that would be rolled back.
-            (!has_failed.load(Relaxed)).then(|| {
+            // Members before a failed one are always called, so the error is that of calls in turn,
+            // however the threads run. Relaxed: it only spares calls that would be rolled back.
+            (index < first_failed.load(Relaxed)).then(|| {
                 // SAFETY: the caller's guarantee covers each member.
                 let call = || unsafe { self.members[index].register(start.get(), len, access) };
                 attempt(call)
                     .map(|key| (index, key))
-                    .inspect_err(|_| has_failed.store(true, Relaxed))
+                    .inspect_err(|_| _ = first_failed.fetch_min(index, Relaxed))
             })
         };
         let (mut keys, mut first_setback) = (Vec::with_capacity(chosen.len()), None);
