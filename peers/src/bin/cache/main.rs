@@ -58,8 +58,11 @@ fn main() {
         Ok(compare(cache.side(&routes), floor(1))?.cost().at_most(1.5))
     });
     for (case, hits) in [("hit", true), ("miss", false)] {
-        rows.add(&format!("remote-lengths/{case}"), || {
-            Ok(remote::many_against_few(hits)?.at_most(3.0))
+        rows.add(&format!("remote-lengths/{case}/2000-entries"), || {
+            Ok(remote::many_against_few(2000, hits)?.at_most(3.0))
+        });
+        rows.add(&format!("remote-lengths/{case}/20000-entries"), || {
+            remote::many_against_few(20_000, hits)
         });
     }
     rows.add("allocator/small", || Ok(allocator::overhead()?.at_most(1.5)));

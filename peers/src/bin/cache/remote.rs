@@ -38,11 +38,11 @@ impl Sender {
     }
 }
 
-/// What a request costs with 20,000 entries, against 200. They are all hits, or else all misses
+/// What a request costs with that many entries, against 200. They are all hits, or else all misses
 /// that evict.
-pub fn many_against_few(hits: bool) -> Result<Figure> {
+pub fn many_against_few(entries: usize, hits: bool) -> Result<Figure> {
     let sender = |entries| Sender::new(entries, if hits { entries } else { 4 * entries });
-    let (many, few) = (sender(20_000)?, sender(200)?);
+    let (many, few) = (sender(entries)?, sender(200)?);
     let pairs = compare(many.side(), few.side())?;
     for Sender { cache, entries, .. } in [&many, &few] {
         let stats = cache.stats();
