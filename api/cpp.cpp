@@ -169,3 +169,14 @@ void attachments(const Arena &arena, const Domain &domain, const Attachment &att
     GIVES(Attachment, Attachment(arena, domain, PINHOLD_LOCAL_READ));
     GIVES(DeviceBytes, attachment.hold(bytes, len));
 }
+
+void outstanding_buffers(const Pool &pool, const Outstanding &buffer) {
+    static_assert(std::is_copy_constructible_v<Outstanding>);
+    GIVES(std::vector<Outstanding>, pool.outstanding());
+    GIVES(const void *, buffer.data());
+    GIVES(std::size_t, buffer.capacity());
+    GIVES(bool, buffer.is_temporary());
+    GIVES(std::uint64_t, buffer.age_ns());
+    GIVES(std::uint32_t, buffer.thread_id());
+    GIVES(const std::string &, buffer.thread_name());
+}

@@ -351,7 +351,8 @@ enum {
     PINHOLD_POOL_ON_NODE = 32,      /* Use `node`, and not each thread's own. */
     PINHOLD_POOL_HUGE_PAGES = 64,   /* Use huge pages from the first slab on. */
     PINHOLD_POOL_NO_HUGE_PAGES = 128,
-    PINHOLD_POOL_WIPE_ON_FORK = 256 /* A child gets zeroes, so fork copies no pinned page. */
+    PINHOLD_POOL_WIPE_ON_FORK = 256, /* A child gets zeroes, so fork copies no pinned page. */
+    PINHOLD_POOL_METRICS = 512      /* Show it to this user's `pinhold top`. */
 };
 
 typedef struct pinhold_pool_options {
@@ -362,6 +363,7 @@ typedef struct pinhold_pool_options {
     const pinhold_class *classes; /* These replace the default classes. */
     size_t class_count;
     size_t reserve;               /* Bytes of the budget that are set aside for this pool. */
+    const char *name;             /* For people: NULL, or 1 to 200 bytes of UTF-8. It is copied. */
 } pinhold_pool_options;
 
 PINHOLD_API pinhold_status pinhold_pool_create(pinhold_domain *domain,
@@ -423,6 +425,23 @@ PINHOLD_API pinhold_status pinhold_pool_trim(pinhold_pool *pool);
 /* In a checked pool, reports a double free, or a write to a free buffer, as PINHOLD_CORRUPT. */
 PINHOLD_API pinhold_status pinhold_pool_check(pinhold_pool *pool);
 
+/* A buffer that is out. The library sets `struct_size`, which says what fields there are. */
+typedef struct pinhold_outstanding {
+    size_t struct_size;
+    const void *data;
+    size_t capacity;
+    uint64_t age_ns;         /* These three are zero unless the pool is checked. They say how long */
+    const char *thread_name; /* ago it was taken, and by which thread, with the kernel's id. */
+    uint32_t thread_id;
+    uint32_t is_temporary;   /* It has a registration of its own, as an oversize buffer does. */
+} pinhold_outstanding;
+
+/* Lists the buffers that are out, and then calls `visit` for each until it returns other than 0. The
+ * order is by age in a checked pool, oldest first, and otherwise by address. Listing holds up the
+ * pool's other users, but `visit` does not, and may use the pool. Its argument lasts for the call. */
+PINHOLD_API pinhold_status pinhold_pool_each_outstanding(pinhold_pool *pool,
+    int (*visit)(void *context, const pinhold_outstanding *buffer), void *context);
+
 /* The counts of buffers are for the class that serves `len`, or for all with PINHOLD_ALL_CLASSES,
  * where `size` is 0 and `peak` is the sum of the peaks. */
 typedef struct pinhold_pool_stats {
@@ -438,6 +457,8 @@ typedef struct pinhold_pool_stats {
     uint64_t temporary;     /* Requests so far that got a registration of their own. */
     uint64_t temporary_used;
     uint64_t failures;
+    uint64_t used_bytes;    /* The capacity of the buffers that are out, temporary ones included. */
+    uint64_t waiters;       /* Requests that are waiting now. */
 } pinhold_pool_stats;
 
 #define PINHOLD_ALL_CLASSES SIZE_MAX
@@ -452,7 +473,8 @@ typedef struct pinhold_cache pinhold_cache;
 /* A block is one allocation that the hooks track, or one tracked range. */
 enum {
     PINHOLD_CACHE_WHOLE_BLOCKS = 1, /* A local request registers all its block, if that fits. */
-    PINHOLD_CACHE_WHOLE_BLOCKS_REMOTE = 2 /* So does a remote one, whose key opens all the block. */
+    PINHOLD_CACHE_WHOLE_BLOCKS_REMOTE = 2, /* So does a remote one, whose key opens all of it. */
+    PINHOLD_CACHE_METRICS = 4       /* Show it to this user's `pinhold top`. */
 };
 
 typedef struct pinhold_cache_options {
@@ -460,6 +482,7 @@ typedef struct pinhold_cache_options {
     size_t max_regions; /* By default, what the budget, the registrar and vm.max_map_count allow. */
     size_t max_bytes;
     uint64_t flags;     /* PINHOLD_CACHE_* */
+    const char *name;   /* As for a pool. */
 } pinhold_cache_options;
 
 PINHOLD_API pinhold_status pinhold_cache_create(pinhold_domain *domain,

@@ -16,6 +16,7 @@
 #include <memory_resource>
 #include <new>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
@@ -257,6 +258,26 @@ public:
         : Object(std::in_place, pinhold_domain_register, domain.raw(), start, len, access) {}
 };
 
+// A pinhold_outstanding that owns its thread's name.
+class Outstanding {
+public:
+    const void *data() const noexcept { return buffer_.data; }
+    std::size_t capacity() const noexcept { return buffer_.capacity; }
+    bool is_temporary() const noexcept { return buffer_.is_temporary != 0; }
+    // These are zero or empty unless the pool is checked.
+    std::uint64_t age_ns() const noexcept { return buffer_.age_ns; }
+    std::uint32_t thread_id() const noexcept { return buffer_.thread_id; }
+    const std::string &thread_name() const noexcept { return thread_name_; }
+
+private:
+    friend class Pool;
+    explicit Outstanding(const pinhold_outstanding &buffer)
+        : buffer_(buffer), thread_name_(buffer.thread_name ? buffer.thread_name : "") {}
+
+    pinhold_outstanding buffer_;
+    std::string thread_name_;
+};
+
 class Pool : public detail::Object<pinhold_pool, pinhold_pool_destroy> {
     using Options = pinhold_pool_options;
 
@@ -282,6 +303,22 @@ public:
     }
     bool has_free(std::size_t len) const {
         return detail::answer<int>(pinhold_pool_has_free, raw(), len) != 0;
+    }
+    std::vector<Outstanding> outstanding() const {
+        std::vector<Outstanding> all;
+        std::pair<std::vector<Outstanding> &, bool> call{all, false};
+        auto add = [](void *context, const pinhold_outstanding *buffer) noexcept {
+            auto &[list, has_failed] = *static_cast<decltype(call) *>(context);
+            try {
+                list.push_back(Outstanding(*buffer));
+            } catch (const std::bad_alloc &) {
+                has_failed = true;
+            }
+            return static_cast<int>(has_failed);
+        };
+        check(pinhold_pool_each_outstanding(raw(), add, &call));
+        if (call.second) throw std::bad_alloc();
+        return all;
     }
     pinhold_pool_stats stats(std::size_t len = PINHOLD_ALL_CLASSES) const {
         return detail::stats<pinhold_pool_stats>(pinhold_pool_get_stats, raw(), len);

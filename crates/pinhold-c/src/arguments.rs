@@ -144,6 +144,18 @@ pub(crate) unsafe fn string<'a>(text: *const c_char) -> Option<&'a CStr> {
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) })
 }
 
+/// The name of a pool or a cache.
+///
+/// # Safety
+///
+/// As for [`string`].
+pub(crate) unsafe fn name<'a>(text: *const c_char) -> Outcome<Option<&'a str>> {
+    let message = "`options->name` is not UTF-8. Give it in that encoding.";
+    // SAFETY: the caller keeps the same contract.
+    let name = unsafe { string(text) }.map(CStr::to_str).transpose();
+    name.map_err(|_| Status::InvalidInput.because(message))
+}
+
 /// A descriptor that the caller keeps open during the call.
 pub(crate) fn descriptor(fd: &c_int) -> Outcome<BorrowedFd<'_>> {
     // SAFETY: the call changes nothing.

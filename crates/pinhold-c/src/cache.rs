@@ -1,13 +1,14 @@
 //! Caches and tracked ranges.
 
+use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use pinhold::TrackedRange;
+use pinhold::{CacheBuilder, TrackedRange};
 
 use crate::arguments::{
-    self, Growing, Out, array, create, flags, or_unlimited, read_options, required, results,
+    self, Growing, Out, array, create, flags, name, or_unlimited, read_options, required, results,
     write_stats,
 };
 use crate::carrier::{Carried, Carrier};
@@ -23,6 +24,7 @@ struct Options {
     max_regions: usize,
     max_bytes: usize,
     flags: u64,
+    name: *const c_char,
 }
 
 // SAFETY: the struct's fields are words that may be 0.
@@ -37,11 +39,14 @@ unsafe extern "C" fn pinhold_cache_create(
     let make = || {
         // SAFETY: the caller keeps the header's rules.
         let options = unsafe { read_options(options, "options") }?;
-        let [whole, whole_remote] = flags(options.flags, "options->flags")?;
+        let [whole, whole_remote, metrics] = flags(options.flags, "options->flags")?;
         let builder = Cache::builder(required(domain, "domain")?)
             .max_regions(or_unlimited(options.max_regions))
             .max_bytes(or_unlimited(options.max_bytes))
-            .whole_blocks(whole);
+            .whole_blocks(whole)
+            .metrics(metrics);
+        // SAFETY: the caller keeps the header's rules.
+        let builder = unsafe { name(options.name) }?.into_iter().fold(builder, CacheBuilder::name);
         // SAFETY: the header asks the same of a caller that sets the flag.
         Ok(unsafe { builder.whole_blocks_remote(whole_remote) }.build()?)
     };

@@ -1,19 +1,19 @@
 //! Pools and their buffers.
 
-use std::ffi::c_int;
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use pinhold::{ClassStats, HugePages};
+use pinhold::{ClassStats, HugePages, PoolBuilder};
 
 use crate::arguments::{
-    Growing, Out, access, answer, array, create, flags, or_unlimited, read_options, required,
+    Growing, Out, access, answer, array, create, flags, name, or_unlimited, read_options, required,
     write_stats,
 };
 use crate::carrier::{Carried, Carrier};
 use crate::domain::Domain;
 use crate::key::KeyedBytes;
-use crate::ordering::{Handoff, is_watched};
+use crate::ordering::{Handoff, in_program, is_watched};
 use crate::registrar::Backend;
 use crate::status::{Outcome, Status, destroy, guard};
 
@@ -52,6 +52,7 @@ struct Options {
     classes: *const Class,
     class_count: usize,
     reserve: usize,
+    name: *const c_char,
 }
 
 // SAFETY: the struct's fields are numbers and pointers that fill whole words.
@@ -61,7 +62,7 @@ unsafe impl Growing for Options {}
 ///
 /// `options` is as the header says.
 unsafe fn build(domain: &Domain, options: Options) -> Outcome<Pool> {
-    let [hpx, no_temporary, keep_keys, zeroed, checked, on_node, huge, no_huge, wipe] =
+    let [hpx, no_temporary, keep_keys, zeroed, checked, on_node, huge, no_huge, wipe, metrics] =
         flags(options.flags, "options->flags")?;
     let refuse = |message| Err(Status::InvalidInput.because(message));
     let huge_pages = match (huge, no_huge) {
@@ -77,6 +78,10 @@ unsafe fn build(domain: &Domain, options: Options) -> Outcome<Pool> {
         Pool::builder(domain).temporary(!no_temporary).keep_keys(keep_keys).wipe_on_fork(wipe);
     builder =
         builder.zeroed(zeroed).checked(checked).huge_pages(huge_pages).reserve(options.reserve);
+    // SAFETY: the caller guarantees that `options` is as the header says.
+    builder = unsafe { name(options.name) }?
+        .into_iter()
+        .fold(builder.metrics(metrics), PoolBuilder::name);
     builder = if hpx { builder.hpx_layout() } else { builder };
     builder = if on_node { builder.node(options.node) } else { builder };
     // SAFETY: the caller guarantees that `options` is as the header says.
@@ -253,6 +258,49 @@ extern "C" fn pinhold_pool_check(pool: Option<&Pool>) -> Status {
     guard(|| Ok(required(pool, "pool")?.check()?))
 }
 
+#[repr(C)]
+struct Outstanding {
+    struct_size: usize,
+    data: *const u8,
+    capacity: usize,
+    age_ns: u64,
+    thread_name: *const c_char,
+    thread_id: u32,
+    is_temporary: u32,
+}
+
+type Visit = unsafe extern "C" fn(*mut c_void, *const Outstanding) -> c_int;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_pool_each_outstanding(
+    pool: Option<&Pool>,
+    visit: Option<Visit>,
+    context: *mut c_void,
+) -> Status {
+    guard(|| {
+        let visit = required(visit, "visit")?;
+        let (all, now) = (required(pool, "pool")?.outstanding()?, Instant::now());
+        for buffer in all {
+            let name =
+                buffer.thread_name().map(|name| CString::new(name).expect("it was a C string"));
+            let buffer = Outstanding {
+                struct_size: size_of::<Outstanding>(),
+                data: ptr::with_exposed_provenance(buffer.address()),
+                capacity: buffer.capacity(),
+                age_ns: buffer.taken_at().map_or(0, |then| (now - then).as_nanos() as u64),
+                thread_name: name.as_ref().map_or(ptr::null(), |name| name.as_ptr()),
+                thread_id: buffer.thread_id().unwrap_or(0),
+                is_temporary: buffer.is_temporary().into(),
+            };
+            // SAFETY: the caller gave the function for this context, and `name` outlives the call.
+            if in_program(|| unsafe { visit(context, &buffer) }) != 0 {
+                break;
+            }
+        }
+        Ok(())
+    })
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pinhold_pool_get_stats(
     pool: Option<&Pool>,
@@ -277,6 +325,8 @@ unsafe extern "C" fn pinhold_pool_get_stats(
             sum(ClassStats::temporary),
             sum(|class| class.temporary_used() as u64),
             sum(ClassStats::failures),
+            sum(|class| class.used_bytes() as u64),
+            sum(|class| class.waiters() as u64),
         ];
         // SAFETY: the caller keeps the header's rules.
         unsafe { write_stats(stats, &fields) }

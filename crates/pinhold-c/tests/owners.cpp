@@ -1,5 +1,6 @@
 // The C++ header.
 #include <pinhold.hpp>
+#include <pthread.h>
 #include <type_traits>
 #include <vector>
 
@@ -136,10 +137,22 @@ static void a_scatter_list_gets_a_hold_for_each_range() {
     CHECK(holds[1]->key == cache.try_get(&memory[MIB / 2], 10)->key && !cache.advice());
 }
 
+static void a_pool_lists_what_is_out() {
+    auto options = sized<pinhold_pool_options>();
+    options.flags = PINHOLD_POOL_CHECKED;
+    Pool pool(Domain::mlock(), options);
+    CHECK(pool.outstanding().empty() && !pthread_setname_np(pthread_self(), "taker"));
+    Buffer buffer = pool.get(100);
+    Outstanding out = pool.outstanding().at(0);
+    CHECK(out.data() == buffer->data && out.capacity() == 512 && !out.is_temporary());
+    CHECK(out.thread_name() == "taker" && pid_t(out.thread_id()) == getpid() && out.age_ns() > 0);
+}
+
 int main() {
     static const test_case cases[] = {
         CASE(owners_end_what_they_own_once),
         CASE(failures_are_thrown),
+        CASE(a_pool_lists_what_is_out),
         CASE(containers_live_in_a_pool),
         CASE(blocks_and_values_pass_through_an_arena),
         CASE(a_missing_value_is_made_or_its_exception_thrown),

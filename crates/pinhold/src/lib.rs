@@ -38,6 +38,9 @@ mod memory;
 
 mod settings;
 
+// For the `pinhold` command, and not a part of the API.
+#[doc(hidden)]
+pub mod metrics;
 pub mod registrar;
 
 mod witness;
@@ -60,7 +63,7 @@ pub use domain::{
 };
 pub use error::{Error, ErrorKind, Rejected, Result};
 pub use memory::placement::HugePages;
-pub use pool::{Buffer, ClassStats, Pool, PoolBuilder, PoolStats, Slice, VecBuffer};
+pub use pool::{Buffer, ClassStats, Outstanding, Pool, PoolBuilder, PoolStats, Slice, VecBuffer};
 pub use registrar::{Access, Registrar};
 pub use settings::Setting;
 pub use size::ByteSize;

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::{env, fmt};
 
@@ -14,6 +15,7 @@ use crate::{ByteSize, Error, HugePages, Result};
 const PREFIX: &str = "PINHOLD_";
 /// Variables of the project's own tests start with this.
 const FOR_TESTS: &str = "PINHOLD_TEST_";
+pub(crate) const DEFAULT_FOLDER: &str = "/dev/shm";
 
 /// What the operator has set.
 #[derive(Debug, Default, PartialEq)]
@@ -25,6 +27,7 @@ pub(crate) struct Overrides {
     pub(crate) checked: Option<bool>,
     pub(crate) wipe_on_fork: Option<bool>,
     pub(crate) core_dump: bool,
+    pub(crate) metrics: Option<bool>,
     log: Option<LevelFilter>,
 }
 
@@ -60,7 +63,10 @@ const TABLE: &[(&str, &str, Parser)] = &[
         one_of(text, &words).map(|level| to.log = Some(level))
     }),
     // This variable is read anew each time that an arena is opened.
-    ("PINHOLD_DIR", "the folder of named arenas", |_, _| Ok(())),
+    ("PINHOLD_DIR", "the folder of named arenas and of metrics", |_, _| Ok(())),
+    ("PINHOLD_METRICS", "whether `pinhold top` sees pools and caches", |to, text| {
+        switch(text).map(|on| to.metrics = Some(on))
+    }),
 ];
 
 fn size(text: &str) -> Result<usize, String> {
@@ -191,6 +197,12 @@ pub(crate) fn overrides() -> &'static Overrides {
     &loaded().0
 }
 
+/// Where named arenas live unless a builder says otherwise.
+pub(crate) fn folder() -> PathBuf {
+    let set = env::var_os("PINHOLD_DIR").filter(|set| !set.is_empty());
+    set.unwrap_or(DEFAULT_FOLDER.into()).into()
+}
+
 /// Fails if a setting has a bad value.
 pub(crate) fn check() -> Result<()> {
     let mut known = loaded().1.iter().filter(|setting| setting.about.is_some());
@@ -247,6 +259,7 @@ mod tests {
             ("PINHOLD_CORE_DUMP", "Yes"),
             ("PINHOLD_LOG", "debug"),
             ("PINHOLD_DIR", "/mnt/huge"),
+            ("PINHOLD_METRICS", "on"),
             ("PINHOLDER", "someone else's"),
         ]);
         let expected = Overrides {
@@ -257,6 +270,7 @@ mod tests {
             checked: Some(false),
             wipe_on_fork: Some(true),
             core_dump: true,
+            metrics: Some(true),
             log: Some(LevelFilter::Debug),
         };
         assert_eq!(found, (expected, Vec::new()));

@@ -19,7 +19,7 @@ const LAYERS: &[&[&str]] = &[
     &["runtime"],
     &["memory"],
     &["settings"],
-    &["registrar"],
+    &["metrics", "registrar"],
     &["witness"],
     &["domain"],
     &["pool", "cache"],

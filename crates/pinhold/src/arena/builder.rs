@@ -11,16 +11,18 @@ use std::time::{Duration, SystemTime};
 
 use super::disk::{self, DiskOptions};
 use super::file::{
-    Attendance, Draft, Name, Placement, failed, folder, is_of_an_earlier_boot, list, read_geometry,
+    Attendance, Draft, Name, Placement, failed, is_of_an_earlier_boot, list, read_geometry,
 };
 use super::format::{
     Geometry, MAX_HAZARDS, MAX_SEATS, MAX_SIZE, MAX_SUB_POOLS, MIN_SIZE, PAGE, flag,
 };
+use super::observer::Observer;
 use super::opened::{Arena, WhenFull};
 use super::process::Opening;
 use super::shared::Segment;
 use crate::memory::placement;
 use crate::runtime::callback::Hush;
+use crate::settings::folder;
 use crate::sys::{page_size, shm, status_field};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
@@ -246,6 +248,15 @@ impl ArenaBuilder {
         self.open_named(&name)?.ok_or_else(|| name.not_found())
     }
 
+    /// For the `pinhold` command, and not a part of the API: maps the arena without joining it.
+    #[doc(hidden)]
+    pub fn observe(&self) -> Result<Observer> {
+        let name = self.name()?;
+        let file = name.open(self.owner)?.ok_or_else(|| name.not_found())?;
+        let geometry = self.read_geometry(&file, &name.to_string())?;
+        self.map(file, geometry).map(Observer)
+    }
+
     /// Opens the arena that a descriptor refers to, such as [`Arena::as_fd`] in another process.
     /// The descriptor stays the caller's.
     pub fn open_fd(&self, descriptor: impl AsFd) -> Result<Arena> {
@@ -398,10 +409,13 @@ impl ArenaBuilder {
         disk.found(arena, self.when_full == WhenFull::Evict, lasting)
     }
 
-    fn join(&self, file: File, geometry: Geometry, name: Option<Name>) -> Result<Arena> {
+    fn map(&self, file: File, geometry: Geometry) -> Result<Segment> {
         let segment = Segment::map(file, geometry, self.lock_timeout);
-        let segment = segment.map_err(|cause| Error::no_memory("the arena", &cause))?;
-        Opening::new(segment, name, self.client_id).map(Arena::new)
+        segment.map_err(|cause| Error::no_memory("the arena", &cause))
+    }
+
+    fn join(&self, file: File, geometry: Geometry, name: Option<Name>) -> Result<Arena> {
+        Opening::new(self.map(file, geometry)?, name, self.client_id).map(Arena::new)
     }
 
     fn placement(&self) -> Result<Placement> {

@@ -1,6 +1,7 @@
 //! The counts that an arena keeps as it goes, which a monitor can read as often as it likes.
 
 use super::opened::Arena;
+use super::shared::Segment;
 use crate::snapshot::snapshot;
 
 snapshot! {
@@ -25,7 +26,13 @@ impl Arena {
     /// Each count includes every call that has returned. If a writer is stopped or killed in the
     /// middle of a change, `keys` and `evictions` may lack that change.
     pub fn counters(&self) -> ArenaCounters {
-        let segment = &self.member().segment;
+        ArenaCounters::of(&self.member().segment, self.disk.as_ref().map(|disk| disk.counts()))
+    }
+}
+
+impl ArenaCounters {
+    /// `on_disk` has the keys and the evictions of the arena's disk.
+    pub(super) fn of(segment: &Segment, on_disk: Option<(usize, u64)>) -> Self {
         let (header, lanes) = (segment.header(), segment.used_lanes());
         let (mut hits, mut misses) = (0u64, 0u64);
         for lookups in lanes.iter().map(|lane| &lane.lookups).chain([&header.lookups]) {
@@ -33,7 +40,7 @@ impl Arena {
             misses = misses.wrapping_add(lookups.misses.get());
         }
         let in_memory = || (header.writer.entries.get() as usize, header.writer.evictions.get());
-        let (keys, evictions) = self.disk.as_ref().map_or_else(in_memory, |disk| disk.counts());
-        ArenaCounters { keys, hits, misses, evictions }
+        let (keys, evictions) = on_disk.unwrap_or_else(in_memory);
+        Self { keys, hits, misses, evictions }
     }
 }

@@ -63,6 +63,8 @@ mod disk;
 mod sparing;
 mod stats;
 
+mod observer;
+
 mod batch;
 mod builder;
 mod maker;
@@ -83,6 +85,8 @@ pub use builder::ArenaBuilder;
 pub use counters::ArenaCounters;
 pub use handle::Handle;
 pub use map::Keys;
+#[doc(hidden)]
+pub use observer::Observer;
 #[doc(hidden)]
 pub use once::{Vacancy, Waited};
 // With a glob, `api/rust.txt` names `Arena` by this module and not by the crate's root.

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
+use super::backing::DiskStats;
 use super::opened::Arena;
+use super::shared::Segment;
 use crate::{Error, ErrorKind, Result};
 
 /// No builder can ask for a disk, so there is no such value.
@@ -27,8 +29,33 @@ impl DiskOptions {
     }
 }
 
+/// There is no such value either.
+pub(super) struct DiskObserver<'a>(&'a DiskOptions);
+
+impl DiskObserver<'_> {
+    pub(super) fn new(_: &Segment) -> Result<Self> {
+        Err(unsupported())
+    }
+
+    pub(super) fn counts(&self) -> (usize, u64) {
+        match *self.0 {}
+    }
+
+    pub(super) fn stats(&self) -> DiskStats {
+        match *self.0 {}
+    }
+
+    pub(super) fn glance_at_keys(&self, _: impl FnMut(&[u8], usize)) -> bool {
+        match *self.0 {}
+    }
+}
+
 pub(super) fn attach(_: Arena) -> Result<Arena> {
+    Err(unsupported())
+}
+
+fn unsupported() -> Error {
     let message = "cannot open the arena: it has a disk, and this build of pinhold has no disk \
                    tier. Turn on the crate's `disk` feature.";
-    Err(Error::new(ErrorKind::Unsupported, message))
+    Error::new(ErrorKind::Unsupported, message)
 }

@@ -6,7 +6,7 @@ use super::counters::ArenaCounters;
 use super::format::{BlockState, ClientId, Geometry, Kind, PAGE, flag};
 use super::heap::{Spot, Stride, Walk};
 use super::opened::Arena;
-use super::shared::{Client, Pace, Patience, hazard_seat};
+use super::shared::{Client, Pace, Patience, Segment, hazard_seat};
 use crate::Result;
 use crate::snapshot::snapshot;
 
@@ -61,6 +61,23 @@ snapshot! {
 }
 
 impl ArenaStats {
+    /// Counts as [`Arena::stats`] does, but writes nothing. What changes meanwhile may be miscounted.
+    pub(super) fn without_locks(segment: &Segment, counters: ArenaCounters) -> Self {
+        // No client has this id.
+        let mut count = Count::begin(Client { segment, id: ClientId(0) }, counters);
+        let geometry = &segment.geometry;
+        let mut sub_pools = Vec::from_iter((0..geometry.sub_pools).map(|it| count.unwalked(it)));
+        for extent in segment.chain_from(segment.payload_pages().start) {
+            let blocks = segment.blocks_of(extent).into_iter().flatten();
+            blocks.for_each(|(spot, state)| count.block(spot, state));
+            // An extent is blank while it is cut or joined.
+            let is_free = matches!(extent.state.kind(), Kind::Free | Kind::Blank);
+            let sub_pool = &mut sub_pools[geometry.sub_pool_at(extent.first as usize * PAGE)];
+            count.free(sub_pool, if is_free { extent.pages } else { 0 });
+        }
+        Self { sub_pools, ..count.stats }
+    }
+
     /// The bytes in free pages.
     pub fn free_bytes(&self) -> usize {
         self.sub_pools.iter().map(SubPoolStats::free_bytes).sum()
@@ -221,16 +238,28 @@ impl<'a> Count<'a> {
         Self { client, stats, by_seat, idle, run: 0 }
     }
 
-    fn sub_pool(&mut self, index: usize, pace: &mut Pace) -> Result<()> {
-        let (client, mut walk) = (self.client, Walk::default());
-        let bytes = client.geometry.span(index);
-        let mut sub_pool = SubPoolStats {
-            node: client.sub_pools()[index].node.get().try_into().ok(),
+    fn unwalked(&self, index: usize) -> SubPoolStats {
+        let bytes = self.client.geometry.span(index);
+        SubPoolStats {
+            node: self.client.sub_pools()[index].node.get().try_into().ok(),
             offset: bytes.start,
             size: bytes.len(),
             free_bytes: 0,
             largest_free_run: 0,
-        };
+        }
+    }
+
+    /// Counts a step of a walk that has passed this many free pages, or something else.
+    fn free(&mut self, sub_pool: &mut SubPoolStats, pages: u32) {
+        let free = pages as usize * PAGE;
+        self.run = if free == 0 { 0 } else { self.run + free };
+        self.stats.largest_free_run = self.stats.largest_free_run.max(self.run);
+        sub_pool.largest_free_run = sub_pool.largest_free_run.max(free);
+        sub_pool.free_bytes += free;
+    }
+
+    fn sub_pool(&mut self, index: usize, pace: &mut Pace) -> Result<()> {
+        let (client, mut walk, mut sub_pool) = (self.client, Walk::default(), self.unwalked(index));
         let lock = || client.heap(index, Patience::Full);
         pace.run(lock, |heap| {
             let Some(step) = walk.next(heap)? else { return Ok(None) };
@@ -241,11 +270,7 @@ impl<'a> Count<'a> {
                 }
                 Stride::Passed { free } => free,
             };
-            let free = free_pages as usize * PAGE;
-            self.run = if free == 0 { 0 } else { self.run + free };
-            self.stats.largest_free_run = self.stats.largest_free_run.max(self.run);
-            sub_pool.largest_free_run = sub_pool.largest_free_run.max(free);
-            sub_pool.free_bytes += free;
+            self.free(&mut sub_pool, free_pages);
             Ok(Some(step.records()))
         })?;
         self.stats.sub_pools.push(sub_pool);

@@ -12,6 +12,7 @@ use super::miss::CacheCore;
 use super::reaper;
 use super::stats::{CacheStats, Exit};
 use crate::domain::{Order, RawHold, checked_range};
+use crate::metrics::{Label, Naming};
 use crate::registrar::Typed;
 use crate::runtime::background;
 use crate::sys::page_size;
@@ -44,6 +45,7 @@ use crate::{Access, ByteSize, Domain, Error, ErrorKind, Hold, Registrar, Rejecte
 /// ```
 pub struct Cache<R: Registrar> {
     shortcut: Shortcut,
+    pub(super) label: Label,
     pub(super) core: Arc<CacheCore>,
     _registrar: Typed<R>,
 }
@@ -53,6 +55,7 @@ pub struct Cache<R: Registrar> {
 pub struct CacheBuilder<R: Registrar> {
     domain: Domain<R>,
     settings: CacheSettings,
+    pub(super) naming: Naming,
 }
 
 impl<R: Registrar> CacheBuilder<R> {
@@ -99,6 +102,7 @@ impl<R: Registrar> CacheBuilder<R> {
         settings.max_bytes = set.cache_max_bytes.unwrap_or(settings.max_bytes);
         settings.whole_blocks |= core.device.limits.works_by_address;
         core.device.check_process()?;
+        self.naming.check("cache")?;
         if settings.max_regions == 0 || settings.max_bytes < page_size() {
             return Err(Error::invalid(format!(
                 "a cache needs room for one region of {}. Raise `max_regions` and `max_bytes`.",
@@ -112,14 +116,18 @@ impl<R: Registrar> CacheBuilder<R> {
         core.device.budget.add_tenant(Order::First, Arc::downgrade(&entries) as _);
         reaper::enrol(&entries);
         let core = Arc::new(CacheCore { hit_path, entries });
-        Ok(Cache { shortcut: core.hit_path.shortcut(), core, _registrar: PhantomData })
+        let shown = core.clone();
+        let stats = move || CacheStats::of(&shown.entries.counts, shown.hit_path.hits());
+        let label = self.naming.into_label("cache", move || stats().figures());
+        Ok(Cache { shortcut: core.hit_path.shortcut(), label, core, _registrar: PhantomData })
     }
 }
 
 impl<R: Registrar> Cache<R> {
     /// Starts to build a cache in `domain`.
     pub fn builder(domain: &Domain<R>) -> CacheBuilder<R> {
-        CacheBuilder { domain: domain.clone(), settings: CacheSettings::default() }
+        let (settings, naming) = Default::default();
+        CacheBuilder { domain: domain.clone(), settings, naming }
     }
 
     /// A key that lets the device read `bytes`, which stay borrowed.
@@ -297,18 +305,19 @@ impl<R: Registrar> Cache<R> {
 
 impl<R: Registrar> Clone for Cache<R> {
     fn clone(&self) -> Self {
-        Self { shortcut: self.shortcut, core: self.core.clone(), _registrar: PhantomData }
+        let label = self.label.clone();
+        Self { shortcut: self.shortcut, label, core: self.core.clone(), _registrar: PhantomData }
     }
 }
 
 impl<R: Registrar> fmt::Debug for Cache<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Cache").field(&self.stats()).finish()
+        f.debug_tuple("Cache").field(&self.label.name()).field(&self.stats()).finish()
     }
 }
 
 impl<R: Registrar> fmt::Debug for CacheBuilder<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("CacheBuilder").field(&self.settings).finish()
+        f.debug_tuple("CacheBuilder").field(&self.naming).field(&self.settings).finish()
     }
 }

@@ -12,6 +12,7 @@ mod guards;
 mod hit;
 mod many;
 mod miss;
+mod naming;
 mod pieces;
 mod plan;
 mod reaper;

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use crate::metrics::Figure;
 use crate::snapshot::snapshot;
 use crate::witness::Uncached;
 
@@ -92,6 +93,20 @@ impl CacheStats {
             regions: counts.regions.load(Relaxed),
             pinned_bytes: counts.bytes.load(Relaxed),
         }
+    }
+
+    /// What `pinhold top` shows.
+    pub(super) fn figures(&self) -> Vec<Figure> {
+        vec![
+            ("hits", self.hits()),
+            ("watched_hits", self.watched_hits),
+            ("misses", self.misses),
+            ("uncached", self.uncached()),
+            ("evictions", self.evictions),
+            ("invalidations", self.invalidations),
+            ("regions", self.regions as u64),
+            ("pinned_bytes", self.pinned_bytes as u64),
+        ]
     }
 
     /// All hits.

@@ -73,9 +73,11 @@ impl Stock {
         self.bins.iter().for_each(|bin| drop(Shelf::ALL.map(|shelf| bin.depot.take_all(shelf))));
         let out: usize = locked.books.slabs.values().map(|slab| slab.buffers - slab.idle).sum();
         locked.books.orphan = (out > 0).then(|| self.clone());
+        let name = locked.books.name.take();
         drop(locked);
         if out > 0 {
-            say!(Warn, "a pool was dropped with {out} of its buffers still out; they stay valid");
+            let pool = name.map_or("a pool".into(), |name| format!("the pool {name:?}"));
+            say!(Warn, "{pool} was dropped with {out} of its buffers still out; they stay valid");
         }
         self.end_slabs(idle);
         self.account.set_reserve(0);
@@ -192,6 +194,7 @@ impl LockedBooks<'_> {
         if slab.size == 0 {
             class.temporary.fetch_add(1, Relaxed);
             class.temporary_used.fetch_add(1, Relaxed);
+            class.temporary_bytes.fetch_add(slab.share.range().len(), Relaxed);
         } else {
             class.total.fetch_add(slab.buffers, Relaxed);
             (0..keep).for_each(|_| class.touch_one());
@@ -209,7 +212,10 @@ impl LockedBooks<'_> {
         let slab = self.books.slabs.remove(&name).expect(LISTED);
         let class = &self.stock.classes[slab.class];
         match slab.size {
-            0 => class.temporary_used.fetch_sub(1, Relaxed),
+            0 => {
+                class.temporary_bytes.fetch_sub(slab.share.range().len(), Relaxed);
+                class.temporary_used.fetch_sub(1, Relaxed)
+            }
             _ => class.total.fetch_sub(slab.buffers, Relaxed),
         };
         self.stock.totals.note_removed(&slab);

@@ -7,10 +7,13 @@ use std::sync::Arc;
 use super::classes::{self, MAX_CLASSES};
 use super::front::Pool;
 use super::plan::PoolSettings;
+use super::stats::PoolStats;
 use super::stock::Stock;
 use crate::domain::Order;
 use crate::memory::per_thread::Current;
 use crate::memory::placement;
+use crate::metrics::Naming;
+use crate::sys::sync::lock;
 use crate::{Access, ByteSize, Domain, Error, HugePages, Registrar, Result};
 
 /// The settings of a [`Pool`].
@@ -21,6 +24,7 @@ pub struct PoolBuilder<R: Registrar> {
     classes: Vec<(usize, usize)>,
     preallocate: Vec<(usize, usize)>,
     reserve: usize,
+    naming: Naming,
 }
 
 impl<R: Registrar> Pool<R> {
@@ -28,12 +32,32 @@ impl<R: Registrar> Pool<R> {
     pub fn builder(domain: &Domain<R>) -> PoolBuilder<R> {
         let access = Access::LOCAL_WRITE;
         let settings = PoolSettings { access, temporary: true, ..PoolSettings::default() };
-        let (classes, preallocate) = Default::default();
-        PoolBuilder { domain: domain.clone(), settings, classes, preallocate, reserve: 0 }
+        let (classes, preallocate, naming) = Default::default();
+        PoolBuilder { domain: domain.clone(), settings, classes, preallocate, reserve: 0, naming }
+    }
+
+    /// The name that its builder was given.
+    pub fn name(&self) -> Option<&str> {
+        self.label.name()
     }
 }
 
 impl<R: Registrar> PoolBuilder<R> {
+    /// Names the pool for people, with any text of 1 to 200 bytes. It need not be unique.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.naming.name = Some(name.into().into());
+        self
+    }
+
+    /// Shows the pool's statistics to this user's `pinhold top` and `pinhold metrics`. Off by default.
+    ///
+    /// The process then has one more thread and one small file, and gets and drops do no more work.
+    /// If the file cannot be written, that is logged.
+    pub fn metrics(mut self, show: bool) -> Self {
+        self.naming.has_metrics = show;
+        self
+    }
+
     /// Adds a class of at most `count` buffers; `usize::MAX` leaves that to the budget. A pool
     /// that is given any class has no default ones.
     ///
@@ -97,8 +121,9 @@ impl<R: Registrar> PoolBuilder<R> {
         self
     }
 
-    /// Poisons free buffers, catches writes after free and double frees, and logs every get and put
-    /// at the trace level. Each of them then takes a lock and reads or writes the whole buffer.
+    /// Poisons free buffers, catches writes after free and double frees, notes who takes each buffer
+    /// for [`Pool::outstanding`], and logs every get and put at the trace level. Each of them then
+    /// takes a lock and reads or writes the whole buffer.
     pub fn checked(mut self, check: bool) -> Self {
         self.settings.checked = check;
         self
@@ -199,15 +224,17 @@ impl<R: Registrar> PoolBuilder<R> {
         self.settings.wipe_on_fork = set.wipe_on_fork.unwrap_or(self.settings.wipe_on_fork);
         let device = &self.domain.core.device;
         device.check_caller()?;
+        self.naming.check("pool")?;
         if let Some(node) = self.settings.node.filter(|node| !placement::nodes().contains(node)) {
             let nodes = placement::nodes();
             let message = format!("there is no NUMA node {node}. Choose one of {nodes:?}.");
             return Err(Error::invalid(message));
         }
         let stock = Stock::new(&self.domain.core, self.settings, &self.layout()?)?;
+        lock(&stock.books).name = self.naming.name.clone();
         // From here on, an error drops the pool, which gives back all that it has taken.
         // SAFETY: the domain's registrar is an `R`.
-        let pool = unsafe { Pool::new(stock.clone()) };
+        let mut pool = unsafe { Pool::new(stock.clone()) };
         stock.account.claim_reserve(self.reserve)?;
         Current::refresh();
         for (class, count) in self.counts(&stock)? {
@@ -215,6 +242,7 @@ impl<R: Registrar> PoolBuilder<R> {
         }
         // As a tenant any earlier, the pool could give up one preallocated class for the next.
         device.budget.add_tenant(Order::Last, Arc::downgrade(&stock) as _);
+        pool.label = self.naming.into_label("pool", move || PoolStats::figures_of(&stock));
         Ok(pool)
     }
 }
@@ -222,6 +250,7 @@ impl<R: Registrar> PoolBuilder<R> {
 impl<R: Registrar> fmt::Debug for PoolBuilder<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut builder = f.debug_struct("PoolBuilder");
+        builder.field("naming", &self.naming);
         builder.field("settings", &self.settings).field("classes", &self.classes);
         builder.field("preallocate", &self.preallocate).field("reserve", &self.reserve).finish()
     }

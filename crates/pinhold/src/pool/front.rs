@@ -15,6 +15,7 @@ use super::stock::Stock;
 use super::vec_buffer::VecBuffer;
 use super::waiter::Waiter;
 use crate::domain::{RawHold, checked_range};
+use crate::metrics::Label;
 use crate::registrar::Typed;
 use crate::sys::page_size;
 use crate::{Error, Registrar, Result};
@@ -36,7 +37,8 @@ use crate::{Error, Registrar, Result};
 /// # Ok::<(), pinhold::Error>(())
 /// ```
 pub struct Pool<R: Registrar> {
-    stock: Arc<Stock>,
+    pub(super) label: Label,
+    pub(super) stock: Arc<Stock>,
     /// Only clones share this. The stock can outlive them, briefly or until all buffers are back.
     clones: Arc<TeardownGuard>,
     _registrar: Typed<R>,
@@ -61,7 +63,8 @@ impl<R: Registrar> Pool<R> {
     ///
     /// The stock's registrar is an `R`.
     pub(super) unsafe fn new(stock: Arc<Stock>) -> Self {
-        Self { clones: Arc::new(TeardownGuard(stock.clone())), stock, _registrar: PhantomData }
+        let clones = Arc::new(TeardownGuard(stock.clone()));
+        Self { label: Label::default(), clones, stock, _registrar: PhantomData }
     }
 
     #[inline(always)]
@@ -236,13 +239,20 @@ impl<R: Registrar> Pool<R> {
 
 impl<R: Registrar> Clone for Pool<R> {
     fn clone(&self) -> Self {
-        Self { stock: self.stock.clone(), clones: self.clones.clone(), _registrar: PhantomData }
+        let label = self.label.clone();
+        Self {
+            label,
+            stock: self.stock.clone(),
+            clones: self.clones.clone(),
+            _registrar: PhantomData,
+        }
     }
 }
 
 impl<R: Registrar> fmt::Debug for Pool<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut pool = f.debug_struct("Pool");
+        pool.field("name", &self.label.name());
         pool.field("pinned_bytes", &self.stock.account.pinned()).finish_non_exhaustive()
     }
 }

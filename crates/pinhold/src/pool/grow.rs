@@ -109,7 +109,7 @@ impl Stock {
         };
         let share = Share::new(device, pinned, slab_tag(bin, plan));
         let index = self.bin_index(share.tag()).expect("the bin is this pool's");
-        let (size, buffers, (in_use, backfilled)) = (bin.size, plan.buffers, Default::default());
+        let (size, buffers, (takers, backfilled)) = (bin.size, plan.buffers, Default::default());
         let mut slab = PoolSlab {
             share,
             bin: index,
@@ -119,7 +119,7 @@ impl Stock {
             idle: 0,
             backfilled,
             pages,
-            in_use,
+            takers,
         };
         if self.settings.checked {
             slab.start_checking(keep);

@@ -59,7 +59,7 @@ fn check_slab(stock: &Stock, slab: &PoolSlab) {
     assert!((1..=most).contains(&slab.buffers), "a slab's buffers do not fit in it");
     assert!(slab.idle <= slab.buffers, "a slab has more buffers free than it has");
     if stock.settings.checked {
-        let out = slab.in_use.iter().filter(|&&out| out).count();
+        let out = slab.takers.iter().flatten().count();
         assert_eq!(slab.idle + out, slab.buffers, "a slab's buffer is not either free or out");
     }
 }

@@ -6,11 +6,11 @@
 //! To know exactly what is free, a thread locks the pool's *books* and closes all gates.
 //!
 //! The layers, highest first. No file imports from a file that is named before it.
-//! - What callers see: `builder`, `front`, `bytes`, `vec_buffer`, `buffer`, `stats`.
+//! - What callers see: `builder`, `outstanding`, `front`, `bytes`, `vec_buffer`, `buffer`, `stats`.
 //! - The slow ways to a buffer: `waiter`, `supply`, `turns`, `backfill`, `gather`, `grow`.
 //! - Buffers that are out, and the hot paths: `lookup`, `lease`.
 //! - The pool's lock and its data: `books`, `invariants`, `stock`.
-//! - Slabs: `plan`, `checked`, `slab`. Waiting: `retry`, `wait`.
+//! - Slabs: `plan`, `checked`, `slab`, `taker`. Waiting: `retry`, `wait`.
 //! - Parts that need no lock: `stack`, `gate`, `depot`, `classes`, `id`.
 
 mod backfill;
@@ -32,6 +32,7 @@ mod lease;
 mod lookup;
 #[cfg(all(test, loom))]
 mod loom_tests;
+mod outstanding;
 mod plan;
 mod retry;
 mod slab;
@@ -39,6 +40,7 @@ mod stack;
 mod stats;
 mod stock;
 mod supply;
+mod taker;
 mod turns;
 mod vec_buffer;
 mod wait;
@@ -47,5 +49,6 @@ mod waiter;
 pub use buffer::{Buffer, Slice};
 pub use builder::PoolBuilder;
 pub use front::Pool;
+pub use outstanding::Outstanding;
 pub use stats::{ClassStats, PoolStats};
 pub use vec_buffer::VecBuffer;

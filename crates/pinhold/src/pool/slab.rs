@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::id::BufferId;
+use super::taker::Taker;
 use crate::domain::Share;
 
 pub(super) struct PoolSlab {
@@ -21,8 +22,8 @@ pub(super) struct PoolSlab {
     /// The buffers that are out with requests which passed a waiter.
     pub(super) backfilled: BTreeSet<BufferId>,
     pub(super) pages: SlabPages,
-    /// Which of the buffers are out. It is empty unless the pool is checked.
-    pub(super) in_use: Box<[bool]>,
+    /// Who has each buffer that is out. It is empty unless the pool is checked.
+    pub(super) takers: Box<[Option<Taker>]>,
 }
 
 impl PoolSlab {

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::stock::Stock;
+use crate::metrics::Figure;
 use crate::snapshot::snapshot;
 
 snapshot! {
@@ -23,6 +24,10 @@ snapshot! {
         temporary_used: usize,
         /// Requests so far that ended without a buffer.
         failures: u64,
+        /// The capacity of all its buffers that are out, the temporary ones included.
+        used_bytes: usize,
+        /// Requests that are waiting now, on threads and in tasks.
+        waiters: usize,
     }
 }
 
@@ -56,6 +61,8 @@ impl PoolStats {
                 temporary: class.temporary.load(Relaxed),
                 temporary_used: class.temporary_used.load(Relaxed),
                 failures: class.failures.load(Relaxed),
+                used_bytes: (total - free) * class.size + class.temporary_bytes.load(Relaxed),
+                waiters: class.waiters.load(Relaxed),
             }
         });
         Self {
@@ -67,13 +74,40 @@ impl PoolStats {
         }
     }
 
+    /// What `pinhold top` shows.
+    pub(super) fn figures_of(stock: &Stock) -> Vec<Figure> {
+        let now = Self::of(stock);
+        let sum = |field: fn(&ClassStats) -> u64| now.classes.iter().map(field).sum();
+        vec![
+            ("used_buffers", sum(|class| (class.used + class.temporary_used) as u64)),
+            ("used_bytes", now.used_bytes() as u64),
+            ("free_buffers", sum(|class| class.free as u64)),
+            ("pinned_bytes", now.pinned_bytes as u64),
+            ("budget_bytes", stock.device().budget.limit() as u64),
+            ("slabs", now.slabs as u64),
+            ("waiters", now.waiters() as u64),
+            ("temporary", sum(ClassStats::temporary)),
+            ("failures", sum(ClassStats::failures)),
+        ]
+    }
+
+    /// The capacity of all buffers that are out, the temporary and oversize ones included.
+    pub fn used_bytes(&self) -> usize {
+        self.classes.iter().map(ClassStats::used_bytes).sum()
+    }
+
+    /// The requests that are waiting now, the oversize ones included.
+    pub fn waiters(&self) -> usize {
+        self.classes.iter().map(ClassStats::waiters).sum()
+    }
+
     /// The size classes, smallest first.
     pub fn classes(&self) -> &[ClassStats] {
         &self.classes[..self.classes.len() - 1]
     }
 
     /// The class that serves `len` bytes. Above the largest class, it is one of size 0 that counts
-    /// the temporary buffers and the failures of all such requests.
+    /// the temporary buffers, the waiters and the failures of all such requests.
     pub fn class_for(&self, len: usize) -> &ClassStats {
         &self.classes[self.classes().partition_point(|class| class.size < len)]
     }

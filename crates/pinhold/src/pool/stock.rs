@@ -47,6 +47,8 @@ pub(super) struct SizeClass {
     pub(super) touched: AtomicUsize,
     pub(super) peak: AtomicUsize,
     pub(super) temporary_used: AtomicUsize,
+    pub(super) temporary_bytes: AtomicUsize,
+    pub(super) waiters: AtomicUsize,
     pub(super) temporary: AtomicU64,
     pub(super) failures: AtomicU64,
 }
@@ -74,6 +76,8 @@ pub(super) struct Books {
     pub(super) orphan: Option<Arc<Stock>>,
     /// The first misuse that checked mode caught where it could return no error.
     pub(super) fault: Option<String>,
+    /// The pool's name, for the log.
+    pub(super) name: Option<Arc<str>>,
 }
 
 #[repr(C, align(128))] // The hot path's fields come first, away from the `Arc`'s counts.

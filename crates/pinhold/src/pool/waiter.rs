@@ -1,6 +1,7 @@
 //! Waiting for a buffer, on a thread or in a task.
 
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -36,6 +37,7 @@ impl<'a> Waiter<'a> {
         let close_gates = || {
             let mut locked = stock.books();
             locked.books.waiters += 1;
+            stock.classes[stock.class_of(len)].waiters.fetch_add(1, Relaxed);
             locked.close_gates();
         };
         let attempt = |arrival| {
@@ -85,6 +87,7 @@ impl Drop for Waiter<'_> {
             let list = stock.wait_list(stock.class_of(self.len));
             stock.device().budget.queue().leave(list, arrival);
             stock.books().books.waiters -= 1;
+            stock.classes[stock.class_of(self.len)].waiters.fetch_sub(1, Relaxed);
         }
     }
 }

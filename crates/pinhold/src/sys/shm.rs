@@ -124,18 +124,30 @@ impl ByteLock {
         self.call(file, libc::F_OFD_SETLKW, byte, 1).map(drop)
     }
 
+    /// Takes it for the process and not for the open file, so that a forked child has no part in it.
+    pub(crate) fn take_for_process(self, file: &File, byte: u64) -> io::Result<()> {
+        self.call(file, libc::F_SETLK, byte, 1).map(drop)
+    }
+
+    /// The process that has locked the byte, if any has. It is 0 unless the lock was taken for a
+    /// process, and that is in the caller's PID namespace.
+    pub(crate) fn holder(file: &File, byte: u64) -> io::Result<Option<u32>> {
+        Self::holder_within(file, byte, 1)
+    }
+
     /// Whether an open file other than this one has locked the byte.
     pub(crate) fn is_taken(file: &File, byte: u64) -> io::Result<bool> {
-        Self::is_within(file, byte, 1)
+        Self::holder(file, byte).map(|holder| holder.is_some())
     }
 
     /// The same for any byte from `first` on.
     pub(crate) fn is_any_taken(file: &File, first: u64) -> io::Result<bool> {
-        Self::is_within(file, first, 0)
+        Self::holder_within(file, first, 0).map(|holder| holder.is_some())
     }
 
-    fn is_within(file: &File, byte: u64, len: i64) -> io::Result<bool> {
+    fn holder_within(file: &File, byte: u64, len: i64) -> io::Result<Option<u32>> {
         let found = Self::Exclusive.call(file, libc::F_OFD_GETLK, byte, len)?;
-        Ok(libc::c_int::from(found.l_type) != Self::Released as libc::c_int)
+        let is_taken = libc::c_int::from(found.l_type) != Self::Released as libc::c_int;
+        Ok(is_taken.then_some(found.l_pid.max(0) as u32))
     }
 }

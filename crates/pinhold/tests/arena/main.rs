@@ -18,6 +18,7 @@ mod kills;
 mod makers;
 mod making;
 mod model;
+mod observers;
 mod reboots;
 mod script;
 mod space;

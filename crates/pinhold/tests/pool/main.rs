@@ -12,6 +12,7 @@ mod guest;
 mod host;
 mod kernel;
 mod model;
+mod outstanding;
 mod ownership;
 mod pressure;
 mod reentry;

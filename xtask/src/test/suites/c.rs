@@ -96,7 +96,7 @@ fn headers(run: &mut Run, installed: &Installed) -> Result<()> {
 }
 
 fn tests(run: &mut Run, installed: &Installed) -> Result<()> {
-    for file in ["memory.c", "arena.c", "input.c", "transport.c", "owners.cpp"] {
+    for file in ["memory.c", "arena.c", "input.c", "transport.c", "monitoring.c", "owners.cpp"] {
         for (variant, flags) in [("", &[][..]), (" with AddressSanitizer", &["-fsanitize=address"])]
         {
             let program = installed.compile(&format!("tests/{file}"), "test", "pinhold", flags)?;

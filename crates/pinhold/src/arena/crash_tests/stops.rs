@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::{Fuse, Stage, assert_whole, contents, filled, is_signalled};
 use crate::ErrorKind::TimedOut;
-use crate::arena::Arena;
-use crate::arena::shared::Patience;
 use crate::arena::shared::at_unlock::unchecked;
+use crate::arena::shared::{Patience, Segment};
+use crate::arena::{Arena, Observer};
 
 #[test]
 fn at_every_write_of_a_bit_of_everything() {
@@ -27,7 +27,15 @@ fn at_every_write_of_a_bit_of_everything() {
             let arena = stage.arena.clone();
             let hasty = Arena::anonymous().lock_timeout(Duration::ZERO).open_fd(&arena).unwrap();
             drop(filled(&arena, 700));
+            let file = crate::sys::shm::reopen(&arena.member().segment.file).unwrap();
+            let observer = Observer(Segment::map(file, *arena.geometry(), Duration::ZERO).unwrap());
             let others = || {
+                let mut keys = Vec::new();
+                observer.keys_in_memory(|key, _| keys.push(key.to_vec()));
+                assert_eq!(
+                    (keys, observer.stats().unwrap().clients().len()),
+                    (vec![b"read".into()], 3)
+                );
                 // The calls before the loop never wait for the stopped client.
                 assert_whole(&arena.get("read").unwrap().unwrap());
                 let block = arena.claim(stage.blocks.pop().unwrap().export()).unwrap();

@@ -23,6 +23,7 @@ mod tier;
 mod admission;
 mod log;
 
+mod counts;
 mod keeper;
 
 mod compact;
@@ -31,6 +32,7 @@ mod write;
 
 mod fetch;
 mod listing;
+mod observe;
 mod recover;
 mod syncer;
 mod verify;
@@ -42,4 +44,5 @@ mod open;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
+pub(super) use observe::DiskObserver;
 pub(super) use open::{DiskOptions, attach};

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::listing::DiskKeys;
-use super::log::STRIDE;
 use super::syncer::Syncer;
 use super::tier::Tier;
 use crate::Result;
@@ -88,31 +87,10 @@ impl Backing for Service {
     }
 
     fn counts(&self) -> (usize, u64) {
-        let log = &self.0.tier.catalog().annex.header.log;
-        (log.keys.get() as usize, log.evictions.get())
+        self.0.tier.catalog().counts()
     }
 
     fn stats(&self) -> DiskStats {
-        let (catalog, settings) = (self.0.tier.catalog(), &self.0.tier.settings);
-        let (log, traffic) = (&catalog.annex.header.log, &catalog.annex.header.traffic);
-        let (uses_io_uring, reads_directly) = self.0.tier.ways_to_read();
-        let active = catalog.annex.slots.get((log.active.get() as usize).wrapping_sub(1));
-        let end = active.map_or(0, |about| about.end.get() as usize);
-        let padding = if end < STRIDE { 0 } else { STRIDE - end % STRIDE };
-        DiskStats {
-            size: settings.size,
-            capacity: settings.capacity(),
-            used_bytes: log.used().saturating_add(padding).min(settings.size),
-            live_bytes: log.live.get() as usize,
-            keys: log.keys.get() as usize,
-            max_keys: catalog.max_keys(),
-            catalog_bytes: catalog.bytes(),
-            keys_in_memory: catalog.segment.header().writer.entries.get() as usize,
-            reads: traffic.reads.get(),
-            written_bytes: log.written.get(),
-            damaged: traffic.damaged.get(),
-            uses_io_uring,
-            reads_directly,
-        }
+        self.0.tier.catalog().stats(self.0.tier.ways_to_read())
     }
 }

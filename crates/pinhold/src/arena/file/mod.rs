@@ -12,5 +12,5 @@ mod create;
 
 pub(super) use attendance::{Attendance, attend, remove_if_last};
 pub(super) use create::{Draft, Placement};
-pub(super) use name::{Name, folder, list};
+pub(super) use name::{Name, list};
 pub(super) use open::{failed, is_of_an_earlier_boot, read_geometry};

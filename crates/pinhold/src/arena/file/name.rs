@@ -18,12 +18,6 @@ const TURN_PREFIX: &str = "pinhold-new.";
 const DRAFT_PREFIX: &str = "pinhold-draft.";
 const MAX_LEN: usize = 200;
 
-/// Where named arenas live unless a builder says otherwise.
-pub(crate) fn folder() -> PathBuf {
-    let set = std::env::var_os("PINHOLD_DIR").filter(|set| !set.is_empty());
-    set.unwrap_or("/dev/shm".into()).into()
-}
-
 /// The names of the arenas in a folder, in order.
 pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
     names_after(PREFIX, folder)

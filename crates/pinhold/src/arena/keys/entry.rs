@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use crate::arena::format::{BlockState, Kind, LINE, Trailer};
 use crate::arena::shared::{Segment, damaged};
@@ -123,10 +123,20 @@ impl<'a> Glimpse<'a> {
         start..start.saturating_add(self.trailer.lens.get() as usize >> KEY_BITS)
     }
 
-    pub(super) fn key_starts_with(&self, prefix: &[u8]) -> bool {
+    fn key(&self) -> Option<&[AtomicU8]> {
         let len = self.trailer.lens.get() as usize % (1 << KEY_BITS);
-        let key = self.segment.in_payload::<AtomicU8>(self.key_end.wrapping_sub(len), len);
-        let start = key.ok().and_then(|key| key.get(..prefix.len()));
+        self.segment.in_payload(self.key_end.wrapping_sub(len), len).ok()
+    }
+
+    /// Says whether the key lies inside the arena.
+    pub(super) fn copy_key(&self, to: &mut Vec<u8>) -> bool {
+        to.clear();
+        // Acquire: the caller's next look at the entry's slot comes after these.
+        self.key().map(|key| to.extend(key.iter().map(|byte| byte.load(Acquire)))).is_some()
+    }
+
+    pub(super) fn key_starts_with(&self, prefix: &[u8]) -> bool {
+        let start = self.key().and_then(|key| key.get(..prefix.len()));
         // Relaxed: the bytes of a real entry were published with its state.
         start.is_some_and(|start| start.iter().zip(prefix).all(|(a, b)| a.load(Relaxed) == *b))
     }

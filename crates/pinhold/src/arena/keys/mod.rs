@@ -9,6 +9,7 @@ mod entry;
 
 mod index;
 
+mod glance;
 mod staged;
 mod write;
 
