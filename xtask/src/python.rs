@@ -9,13 +9,14 @@ use anyhow::{Context, Result};
 use crate::{cargo, conda, host};
 
 /// From PyPI, at fixed versions, so that a new release of a linter fails no old commit.
-const TOOLS: [&str; 7] = [
+const TOOLS: [&str; 8] = [
     "ruff==0.17.8",
     "mypy==2.5.0",
     "pytest==9.2.0",
     "numpy==2.4.6",
     "pillow==13.0.0",
     "tqdm==4.70.1",
+    "prometheus-client==0.27.0",
     LMDB,
 ];
 const LMDB: &str = "lmdb==3.0.0";

@@ -8,6 +8,7 @@ mod bench;
 mod census;
 mod doctor;
 mod limits;
+mod monitor;
 mod output;
 mod streams;
 
@@ -36,6 +37,10 @@ enum Command {
     Bench(bench::Options),
     /// Create, inspect and remove shared-memory arenas, and the values in them
     Arena(arena::Options),
+    /// Show this machine's arenas, and your processes' pools and caches, as they run
+    Top(monitor::TopOptions),
+    /// Print what `top` shows, in Prometheus's text format
+    Metrics(monitor::Scope),
 }
 
 /// Runs the command line `arguments`, of which the first is the program's name.
@@ -56,6 +61,8 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
             Command::Doctor(options) => doctor::run(&options),
             Command::Bench(options) => bench::run(&options),
             Command::Arena(options) => arena::run(&options),
+            Command::Top(options) => monitor::top(&options),
+            Command::Metrics(scope) => monitor::metrics(&scope),
         },
         Err(mistake) if mistake.use_stderr() => {
             // With the standard error gone, the exit code is all that can be said.

@@ -19,7 +19,12 @@ pub(crate) fn confirm(words: impl Display) -> Result<()> {
 
 /// Prints the data of `--json`.
 pub(crate) fn print_json(data: &serde_json::Value) -> Result<()> {
-    print(format_args!("{data:#}"))
+    // JSON must escape only the first 32 characters, so a line break here is outside the strings.
+    let shown = |it: char| match is_obeyed(it) && it != '\n' {
+        true => format!("\\u{:04x}", u32::from(it)),
+        false => it.to_string(),
+    };
+    print(String::from_iter(format!("{data:#}").chars().map(shown)))
 }
 
 /// Flushes what was `written`. A reader that has left, as `head` does, is no failure.
@@ -36,11 +41,15 @@ pub(crate) fn tell(remark: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&remark.to_string()));
 }
 
+/// Whether a terminal would obey the character.
+fn is_obeyed(it: char) -> bool {
+    // These break lines, or change the direction of writing.
+    it.is_control() || matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// One line of text, with the characters escaped that a terminal would obey.
 pub(crate) fn printable(text: &str) -> String {
-    // These break lines, or change the direction of writing.
-    let moves = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let shown = |it: char| match it.is_control() || moves(it) {
+    let shown = |it: char| match is_obeyed(it) {
         true => it.escape_debug().to_string(),
         false => it.to_string(),
     };

@@ -14,7 +14,7 @@ use crate::census::census;
 use crate::output::{self, counted};
 
 /// A sample's key is this, the dataset's name in percent-encoding, a `/`, and more.
-const PREFIX: &[u8] = b"py1.dataset:";
+pub(crate) const PREFIX: &[u8] = b"py1.dataset:";
 
 pub(super) fn list(arena: &Arena, json: bool) -> Result<()> {
     let groups = census(arena, PREFIX, true)?;

@@ -1,5 +1,6 @@
 //! What `stat` says of an arena's disk.
 
+use pinhold::arena::DiskStats;
 use pinhold::{Arena, ByteSize};
 use serde_json::{Value, json};
 
@@ -8,8 +9,17 @@ pub(super) fn to_json(arena: &Arena) -> Value {
     let Some((folder, disk)) = arena.disk_folder().zip(arena.disk_stats()) else {
         return Value::Null;
     };
+    let mut all = json!({ "folder": folder.to_string_lossy() });
+    let counts = counts(&disk);
+    counts.as_object().into_iter().flatten().for_each(|(name, value)| all[name] = value.clone());
+    all["uses_io_uring"] = disk.uses_io_uring().into();
+    all["reads_directly"] = disk.reads_directly().into();
+    all
+}
+
+/// The fields that are the same for every client.
+pub(crate) fn counts(disk: &DiskStats) -> Value {
     json!({
-        "folder": folder.to_string_lossy(),
         "size": disk.size(),
         "capacity": disk.capacity(),
         "used_bytes": disk.used_bytes(),
@@ -20,8 +30,6 @@ pub(super) fn to_json(arena: &Arena) -> Value {
         "reads": disk.reads(),
         "written_bytes": disk.written_bytes(),
         "damaged": disk.damaged(),
-        "uses_io_uring": disk.uses_io_uring(),
-        "reads_directly": disk.reads_directly(),
     })
 }
 

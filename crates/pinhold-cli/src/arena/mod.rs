@@ -1,8 +1,8 @@
 //! `pinhold arena`: arenas, and the values in them.
 
-mod datasets;
-mod disk;
-mod stat;
+pub(crate) mod datasets;
+pub(crate) mod disk;
+pub(crate) mod stat;
 mod values;
 
 use std::ffi::OsString;

@@ -115,16 +115,7 @@ fn when_full(arena: &Arena) -> &'static str {
     if arena.when_full() == WhenFull::Evict { "evict" } else { "refuse" }
 }
 
-fn to_json(arena: &Arena, stats: &ArenaStats) -> Value {
-    let nodes = nodes(stats).into_iter().map(|(node, total)| {
-        json!({
-            "node": node,
-            "sub_pools": total.sub_pools,
-            "size": total.size,
-            "free_bytes": total.free,
-            "largest_free_run": total.largest_free_run,
-        })
-    });
+pub(crate) fn clients(stats: &ArenaStats) -> Value {
     let clients = others(stats).map(|client| {
         json!({
             "pid": client.pid(),
@@ -133,6 +124,19 @@ fn to_json(arena: &Arena, stats: &ArenaStats) -> Value {
             "owned_bytes": client.owned_bytes(),
             "idle_bytes": client.idle_bytes(),
             "views": client.views(),
+        })
+    });
+    clients.collect()
+}
+
+fn to_json(arena: &Arena, stats: &ArenaStats) -> Value {
+    let nodes = nodes(stats).into_iter().map(|(node, total)| {
+        json!({
+            "node": node,
+            "sub_pools": total.sub_pools,
+            "size": total.size,
+            "free_bytes": total.free,
+            "largest_free_run": total.largest_free_run,
         })
     });
     json!({
@@ -157,7 +161,7 @@ fn to_json(arena: &Arena, stats: &ArenaStats) -> Value {
         "evictions": stats.evictions(),
         "max_clients": stats.max_clients(),
         "nodes": nodes.collect::<Value>(),
-        "clients": clients.collect::<Value>(),
+        "clients": clients(stats),
         "disk": disk::to_json(arena),
     })
 }

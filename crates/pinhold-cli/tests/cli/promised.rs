@@ -1,11 +1,14 @@
-//! The fields of the JSON, with their types. Scripts rely on them, so these lists may only gain.
+//! The fields of the JSON, with their types, and the metrics. Scripts rely on them, so these lists may only gain.
 
+use std::collections::BTreeSet;
 use std::fs;
 
-use pinhold::Arena;
+use pinhold::{Arena, Cache};
+use pinhold_testkit::Fake;
 use serde_json::Value;
 
-use crate::support::{check, json, pinhold};
+use crate::processes::{in_own_folder, shown_pool};
+use crate::support::{check, json, pinhold, text};
 
 /// Asserts that `object` has exactly these fields, written `name:type`. A `?` allows null too.
 #[track_caller]
@@ -94,4 +97,49 @@ fn arena() {
             "pid:int alive:bool blocks:int owned_bytes:int idle_bytes:int views:int",
         );
     }
+}
+
+#[test]
+fn top_and_metrics() {
+    in_own_folder("1", |folder| {
+        let disk = tempfile::tempdir().unwrap();
+        let arena = folder.builder("a").disk(disk.path().join("disk"), 1 << 20).create().unwrap();
+        arena.put("py1.dataset:d/1/0", "sample").unwrap();
+        let _shown = (shown_pool("p"), Cache::builder(&Fake::default().domain(1 << 20)).build());
+        pinhold_testkit::eventually("the cache is shown", || folder.top()["caches"][0].is_object());
+        let top = folder.top();
+        assert_fields(&top, "time_ms:int arenas:list pools:list caches:list errors:list");
+        let arena = &top["arenas"][0];
+        assert_fields(
+            arena,
+            "name:text id:text time_ms:int size:int capacity:int keys:int hits:int misses:int \
+             evictions:int disk:object? used_bytes:int keyed_bytes:int largest_free_run:int \
+             max_clients:int clients:list datasets:list",
+        );
+        assert_fields(
+            &arena["disk"],
+            "size:int capacity:int used_bytes:int live_bytes:int max_keys:int catalog_bytes:int \
+             keys_in_memory:int reads:int written_bytes:int damaged:int",
+        );
+        let dataset = "name:text? job:text? samples:int? bytes:int? samples_in_memory:int";
+        assert_fields(&arena["datasets"][0], dataset);
+        let own = "name:text? id:text pid:int program:text time_ms:int";
+        let pool = "used_buffers:int used_bytes:int free_buffers:int pinned_bytes:int \
+                    budget_bytes:int slabs:int waiters:int temporary:int failures:int";
+        assert_fields(&top["pools"][0], &format!("{own} {pool}"));
+        let cache = "hits:int watched_hits:int misses:int uncached:int evictions:int \
+                     invalidations:int regions:int pinned_bytes:int";
+        assert_fields(&top["caches"][0], &format!("{own} {cache}"));
+
+        // The manual's table is the promised list of metrics.
+        let metrics = text(&mut folder.pinhold("metrics"));
+        let names = metrics.lines().filter_map(|it| it.strip_prefix("# TYPE ")?.split(' ').next());
+        let manual = include_str!("../../../../docs/monitoring.md").lines();
+        let rows = manual.filter(|line| line.starts_with("| `pinhold_")).flat_map(|row| {
+            let cells = Vec::from_iter(row.split('|'));
+            let prefix = cells[1].trim_matches([' ', '`']);
+            cells[3].split('`').skip(1).step_by(2).map(move |name| format!("{prefix}{name}"))
+        });
+        assert_eq!(BTreeSet::from_iter(names.map(String::from)), rows.collect());
+    });
 }

@@ -8,7 +8,7 @@ use super::interface::{Message, Shape, Strategy, Wire};
 struct Cached<R: Registrar>(Cache<R>);
 
 pub(super) fn make<R: Registrar>(domain: &Domain<R>, _: Shape) -> Result<Box<dyn Strategy<R>>> {
-    Ok(Box::new(Cached(Cache::builder(domain).build()?)))
+    Ok(Box::new(Cached(Cache::builder(domain).name("bench").build()?)))
 }
 
 impl<R: Registrar> Strategy<R> for Cached<R> {

@@ -14,7 +14,11 @@ pub(super) fn make<R: Registrar>(domain: &Domain<R>, shape: Shape) -> Result<Box
 /// A pool that has grown to what the threads need, as it would have in a long run.
 pub(super) fn warm_pool<R: Registrar>(domain: &Domain<R>, shape: Shape) -> Result<Pool<R>> {
     let Shape { size, threads } = shape;
-    Ok(Pool::builder(domain).class(size, usize::MAX).preallocate(size, threads).build()?)
+    Ok(Pool::builder(domain)
+        .name("bench")
+        .class(size, usize::MAX)
+        .preallocate(size, threads)
+        .build()?)
 }
 
 impl<R: Registrar> Strategy<R> for InPool<R> {
