@@ -20,7 +20,10 @@ const LEFT_OUT: &[LeftOut] = &[
     LeftOut::Cannot(&["on_fabric", "on_ucx"], "the guest has neither libfabric nor UCX"),
     LeftOut::Cannot(&["cuda::"], "the simulated driver is built for the host"),
     LeftOut::Cannot(&["released::"], "the released command is built for the host"),
-    LeftOut::Cannot(&["streams::creating_shows_progress"], "the guest has no pseudo-terminals"),
+    LeftOut::Cannot(
+        &["streams::creating_shows_progress", "live::a_new_size", "live::every_way_out"],
+        "the guest has no pseudo-terminals",
+    ),
     LeftOut::Cannot(&["after_ibv_fork_init"], "this libibverbs ignores a needless ibv_fork_init"),
     LeftOut::Cannot(
         &["guest::huge_pages_are_real", "guest::huge_pages_are_used"],
@@ -54,11 +57,16 @@ const LEFT_OUT: &[LeftOut] = &[
         "liveness::caches_come_and_go",
         "liveness::invalidation_from_inside_the_allocator",
         "mlock::a_region_that_ends_never_unlocks",
+        "observers::beside_a_writer",
+        "observers::no_damage",
+        "outstanding::the_list",
+        "processes::",
         "soak::",
         "stale::guest_io_uring",
         "stale::guest_verbs_without_userfaultfd",
         "stress::",
         "threads::the_same_holds_without_membarrier",
+        "top::",
         "witnesses::more_frees_than_the_log_holds",
     ]),
 ];
