@@ -18,9 +18,17 @@ const HOME: &str = "\x1b[H";
 const CLEAR_LINE: &str = "\x1b[2K";
 const CLEAR_BELOW: &str = "\x1b[J";
 
-/// The signals that end or stop the process, and the one that reports a new size.
-const SIGNALS: [c_int; 6] =
-    [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGTSTP, libc::SIGWINCH];
+/// The signals that end or stop the process, and the one that reports a new size. `SIGBUS` comes if
+/// an arena's file is truncated while it is read.
+const SIGNALS: [c_int; 7] = [
+    libc::SIGINT,
+    libc::SIGTERM,
+    libc::SIGHUP,
+    libc::SIGQUIT,
+    libc::SIGBUS,
+    libc::SIGTSTP,
+    libc::SIGWINCH,
+];
 
 /// The keyboard's settings as they were found, or null if the input is no terminal. They are never
 /// freed, because a handler may be reading them. Release and Acquire publish them.

@@ -20,8 +20,9 @@ const SILENT_MS: u64 = 3000;
 
 pub(super) struct Sampler {
     owner: Option<u32>,
-    /// By arena id, the contents that were last walked, and when the next walk is due.
-    walks: HashMap<u64, (Map<String, Value>, Instant)>,
+    /// By an arena's name and id, which a copy of its file shares: the contents that were last walked,
+    /// and when the next walk is due.
+    walks: HashMap<(String, u64), (Map<String, Value>, Instant)>,
 }
 
 fn now_ms() -> u64 {
@@ -81,7 +82,8 @@ impl Sampler {
             "evictions": counters.evictions(),
             "disk": observer.disk_stats()?.as_ref().map(disk::counts),
         });
-        let (contents, due) = match earlier.walks.remove(&id).filter(|(_, due)| start < *due) {
+        let key = (name.to_owned(), id);
+        let (contents, due) = match earlier.walks.remove(&key).filter(|(_, due)| start < *due) {
             Some(recent) => recent,
             None => {
                 let contents = contents::of(&observer)?;
@@ -91,7 +93,7 @@ impl Sampler {
             }
         };
         contents.iter().for_each(|(field, value)| arena[field] = value.clone());
-        self.walks.insert(id, (contents, due));
+        self.walks.insert(key, (contents, due));
         Ok(arena)
     }
 }

@@ -98,27 +98,31 @@ const CLIENTS: Columns = &[
     ("VIEWS", Count("views")),
 ];
 
-/// By id, the two latest readings of each arena, pool and cache. A process's figures may be the same
+/// By name and id, the two latest readings of each arena, pool and cache. A process's figures may be the same
 /// reading in several snapshots.
 #[derive(Default)]
 pub(super) struct History(HashMap<String, (Value, Option<Value>)>);
 
 impl History {
+    fn key(entry: &Value) -> Option<String> {
+        Some(format!("{}{}", entry["id"].as_str()?, entry["name"]))
+    }
+
     pub(super) fn add(&mut self, snapshot: &Value) {
         let entries = ["arenas", "pools", "caches"].into_iter().flat_map(|it| list(snapshot, it));
         let readings = entries.filter(|entry| !is_silent(snapshot, entry)).filter_map(|entry| {
-            let id = entry["id"].as_str()?;
-            let readings = match self.0.remove(id) {
+            let id = Self::key(entry)?;
+            let readings = match self.0.remove(&id) {
                 Some(known) if known.0["time_ms"] == entry["time_ms"] => known,
                 known => (entry.clone(), known.map(|(latest, _)| latest)),
             };
-            Some((id.to_owned(), readings))
+            Some((id, readings))
         });
         self.0 = readings.collect();
     }
 
     fn before(&self, entry: &Value) -> Option<&Value> {
-        self.0.get(entry["id"].as_str()?)?.1.as_ref()
+        self.0.get(&Self::key(entry)?)?.1.as_ref()
     }
 }
 
