@@ -15,7 +15,7 @@ use crate::host;
 /// Each line stands alone, so their order means nothing.
 type Lines = BTreeSet<String>;
 
-/// Ends a line that may be replaced without breaking anything.
+/// Ends the line of a struct's size. Earlier sizes stay recorded, since programs still pass them.
 const CAN_GROW: &str = ", can grow";
 
 /// An interface that is promised for good.
@@ -58,15 +58,17 @@ fn check(snapshot: &Path, now: &Lines) -> Result<()> {
     let recorded = read(snapshot)?;
     ensure_nothing_breaks(&recorded, now)?;
     let added = marked('+', now.difference(&recorded));
-    ensure!(recorded == *now, "this is new. To promise it, run `cargo xtask api`:{added}");
+    ensure!(added.is_empty(), "this is new. To promise it, run `cargo xtask api`:{added}");
     Ok(())
 }
 
 fn record(snapshot: &Path, now: &Lines, allow_breaking: bool) -> Result<()> {
+    let mut lines = read(snapshot)?;
     if !allow_breaking {
-        ensure_nothing_breaks(&read(snapshot)?, now)?;
+        ensure_nothing_breaks(&lines, now)?;
     }
-    Ok(fs::write(snapshot, String::from_iter(now.iter().flat_map(|line| [line, "\n"])))?)
+    lines.retain(|line| line.ends_with(CAN_GROW));
+    Ok(fs::write(snapshot, String::from_iter(lines.union(now).flat_map(|line| [line, "\n"])))?)
 }
 
 fn read(snapshot: &Path) -> io::Result<Lines> {
@@ -107,6 +109,7 @@ mod tests {
             assert!(said.as_ref().is_none_or(|said| said.contains(verdict)), "{new}: {said:?}");
             assert_eq!(record(snapshot.path(), &now, false).is_ok(), verdict != BREAKS, "{new}");
             assert_eq!(check(snapshot.path(), &now).is_ok(), verdict != BREAKS, "{new}");
+            assert!(read(snapshot.path()).unwrap().is_superset(&first), "{new}");
         }
     }
 

@@ -86,7 +86,8 @@ fn arena() {
             "name:text id:text size:int capacity:int when_full:text interleaved:bool \
              huge_pages:bool temporary:bool free_bytes:int largest_free_run:int idle_bytes:int \
              garbage_bytes:int exported_bytes:int frozen_bytes:int keyed_bytes:int keys:int \
-             hits:int misses:int evictions:int max_clients:int nodes:list clients:list",
+             hits:int misses:int evictions:int max_clients:int nodes:list clients:list \
+             disk:object?",
         );
         assert_fields(
             &arena["nodes"][0],

@@ -11,11 +11,11 @@ use crate::runtime::callback::say;
 #[repr(C)]
 struct Loan<T> {
     /// Gives up the token's count.
-    release: Release,
+    release: DropCount,
     value: T,
 }
 
-type Release = unsafe fn(NonNull<()>);
+type DropCount = unsafe fn(NonNull<()>);
 
 /// The token of one I/O. It keeps a buffer or a hold from reuse until [`InFlight::complete`], even
 /// if the owner has timed out or was dropped. It goes to whoever will see the completion.
@@ -67,7 +67,7 @@ impl InFlight {
     pub fn complete(self) {
         let loan = ManuallyDrop::new(self).0;
         // SAFETY: the token keeps the loan, which begins with the function for its own type.
-        unsafe { loan.cast::<Release>().read()(loan) }
+        unsafe { loan.cast::<DropCount>().read()(loan) }
     }
 
     /// The token as a number that is never 0, for io_uring's `user_data` or the `wr_id` of verbs.
