@@ -46,7 +46,10 @@ impl Rows {
 }
 
 fn start_again(name: &str) -> Result<()> {
-    let status = Command::new(env::current_exe()?).env(ONLY_ROW, name).status()?;
+    let mut row = Command::new(env::current_exe()?);
+    // A peer that is loaded late needs room for thread-locals that are as quick as a program's.
+    row.env("GLIBC_TUNABLES", "glibc.rtld.optional_static_tls=65536");
+    let status = row.env(ONLY_ROW, name).status()?;
     anyhow::ensure!(status.success(), "its process failed ({status})");
     Ok(())
 }

@@ -11,7 +11,8 @@ use crate::sizes::Random;
 
 const KEY_LEN: usize = 14;
 type Key = [u8; KEY_LEN];
-type Prepare = unsafe extern "C" fn(*const c_char, *const Key, usize, usize, *const u8, usize);
+type Prepare =
+    unsafe extern "C" fn(*const c_char, *const Key, *const Key, usize, usize, *const u8, usize);
 
 pub struct Dataset {
     /// In the order of the gets.
@@ -27,11 +28,16 @@ impl Dataset {
         Self { keys, value: vec![7; len] }
     }
 
-    pub fn in_arena(&self) -> Result<Arena> {
-        let (arena, mut keys) = (crate::arena()?, self.keys.clone());
-        // Not in the order of the gets, which would then walk through memory.
+    /// The order of loading. It fills LMDB's pages, and the gets do not walk through memory.
+    fn sorted_keys(&self) -> Vec<Key> {
+        let mut keys = self.keys.clone();
         keys.sort_unstable();
-        keys.iter().try_for_each(|key| arena.put(key, &self.value))?;
+        keys
+    }
+
+    pub fn in_arena(&self) -> Result<Arena> {
+        let arena = crate::arena()?;
+        self.sorted_keys().iter().try_for_each(|key| arena.put(key, &self.value))?;
         Ok(arena)
     }
 
@@ -61,11 +67,12 @@ impl Dataset {
         // Its files are removed at once, and stay mapped.
         let folder = tempfile::tempdir_in("/dev/shm")?;
         let path = CString::new(folder.path().as_os_str().as_bytes())?;
-        let Self { keys, value } = self;
+        let (Self { keys, value }, sorted) = (self, self.sorted_keys());
         // SAFETY: those are their signatures in the shim, and the side borrows the keys.
         let get = unsafe {
             let prepare: Prepare = shim.function("prepare")?;
-            prepare(path.as_ptr(), keys.as_ptr(), KEY_LEN, keys.len(), value.as_ptr(), value.len());
+            let (path, sorted, count) = (path.as_ptr(), sorted.as_ptr(), keys.len());
+            prepare(path, keys.as_ptr(), sorted, KEY_LEN, count, value.as_ptr(), value.len());
             shim.function::<extern "C" fn(usize) -> usize>("get")?
         };
         get(keys.len());

@@ -18,8 +18,10 @@ static MDB_dbi table;
 static char *keys;
 static size_t key_len, key_count, next;
 
-// `keys` stays valid, and has them in the order of the gets.
-void prepare(const char *folder, char *all, size_t each_len, size_t count, void *value, size_t len) {
+// `all` stays valid, and has the keys in the order of the gets. Appending them in sorted order
+// fills every page, which makes the smallest tree.
+void prepare(const char *folder, char *all, char *sorted, size_t each_len, size_t count,
+             void *value, size_t len) {
     MDB_env *env;
     MDB_txn *writer;
     keys = all, key_len = each_len, key_count = count;
@@ -29,8 +31,8 @@ void prepare(const char *folder, char *all, size_t each_len, size_t count, void 
     CHECK(mdb_txn_begin(env, NULL, 0, &writer));
     CHECK(mdb_dbi_open(writer, NULL, 0, &table));
     for (size_t index = 0; index < count; index++) {
-        MDB_val key = {key_len, keys + index * key_len}, data = {len, value};
-        CHECK(mdb_put(writer, table, &key, &data, 0));
+        MDB_val key = {key_len, sorted + index * key_len}, data = {len, value};
+        CHECK(mdb_put(writer, table, &key, &data, MDB_APPEND));
     }
     CHECK(mdb_txn_commit(writer));
     CHECK(mdb_txn_begin(env, NULL, MDB_RDONLY, &reader));

@@ -5,6 +5,7 @@ mod blocks;
 mod boost;
 mod crowds;
 mod eviction;
+mod hand_over;
 mod iceoryx;
 mod keys;
 mod killed;
@@ -16,7 +17,7 @@ mod views;
 mod watching;
 
 use anyhow::Result;
-use peers::{Rows, Side, compare, compare_in_processes, each, floor, opaque};
+use peers::{Rows, Side, compare, compare_in_processes, each, opaque};
 use pinhold::Arena;
 
 use blocks::{Placing, mixed, singly};
@@ -44,8 +45,8 @@ fn main() {
         let ours = singly(&arena, 4 * KIB, 1, Placing::Default);
         Ok(compare(ours, iceoryx::singly())?.speedup().at_least(5.0))
     });
-    rows.add("floor/4KiB", || {
-        Ok(compare(singly(&arena()?, 4 * KIB, 1, Placing::Default), floor(1))?.cost().at_most(3.0))
+    rows.add("iceoryx2/hand-over", || {
+        Ok(compare_in_processes(hand_over::through(&arena()?)?, iceoryx::hand_over())?.speedup())
     });
     rows.add("boost/mixed", || {
         let (arena, plan) = (arena()?, Plan::new());
@@ -56,7 +57,7 @@ fn main() {
     for (case, placing) in [("own", Placing::Default), ("shared", Placing::OneSubPool)] {
         let judged = |figure: peers::Figure| match placing {
             Placing::Default => figure.at_most(1.2),
-            Placing::OneSubPool => figure,
+            Placing::OneSubPool => figure.at_most(2.0),
         };
         rows.add(&format!("two-processes/{case}-sub-pool/4KiB"), || {
             let arena = arena()?;

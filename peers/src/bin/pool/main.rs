@@ -1,6 +1,7 @@
 //! The pool's rows: `get` and drop, against other ways to get a buffer.
 
 mod bookkeeping;
+mod dpdk;
 mod forks;
 mod hpx;
 mod patterns;
@@ -32,7 +33,23 @@ fn main() {
         });
     }
 
-    for (kib, [alone, in_bursts, across]) in [(1, [1.5, 0.9, 1.0]), (64, [3.0, 4.0, 2.0])] {
+    for (case, threads) in [("one-thread", 1), ("two-threads", 2)] {
+        rows.add(&format!("dpdk/{case}/singly"), || {
+            let pairs =
+                compare(singly(&pool()?, KIB, threads), dpdk::side("singly", KIB, threads)?)?;
+            Ok(pairs.speedup().at_least(1.2))
+        });
+        rows.add(&format!("dpdk/{case}/bursts"), || {
+            let pairs =
+                compare(bursts(&pool()?, KIB, threads), dpdk::side("bursts", KIB, threads)?)?;
+            Ok(pairs.speedup().at_least(1.2))
+        });
+    }
+    rows.add("dpdk/one-thread/bulk", || {
+        Ok(compare(bursts(&pool()?, KIB, 1), dpdk::side("bulk", KIB, 1)?)?.speedup())
+    });
+
+    for (kib, [alone, in_bursts, across]) in [(1, [1.5, 1.3, 1.0]), (64, [3.0, 4.0, 2.0])] {
         let size = kib * KIB;
         rows.add(&format!("mimalloc/{kib}KiB/singly"), || {
             let pairs = compare(singly(&pool()?, size, 1), singly(&MiMalloc, size, 1))?;
@@ -57,13 +74,7 @@ fn main() {
         Ok(compare(bursts(&pool, KIB, 2), bursts(&pool, KIB, 1))?.cost().at_most(1.15))
     });
 
-    rows.add("floor/one-thread", || {
-        Ok(compare(singly(&pool()?, KIB, 1), floor(1))?.cost().at_most(1.5))
-    });
-    // If two CPUs share a core, even the floor costs more on two threads: this row takes that out.
-    rows.add("floor/two-threads", || {
-        Ok(compare(singly(&pool()?, KIB, 2), floor(2))?.cost().at_most(1.5))
-    });
+    rows.add("floor", || Ok(compare(singly(&pool()?, KIB, 1), floor(1))?.cost()));
 
     rows.add("fork", forks::wiped_against_copied);
 

@@ -17,9 +17,16 @@ fn get<S: Source>(source: &S, size: usize) -> S::Buffer {
     buffer
 }
 
-/// Each of `threads` threads drops a buffer before it takes the next.
+/// Each of `threads` threads drops a buffer before it takes the next. It keeps one other buffer
+/// throughout, since mimalloc takes a slower path for a free that leaves its page empty.
 pub fn singly(source: &impl Source, size: usize, threads: usize) -> Side<'_> {
-    Side::new(source.name(), threads, move |_| each(move || drop(get(source, size))))
+    Side::new(source.name(), threads, move |_| {
+        let kept = get(source, size);
+        each(move || {
+            let _keep = &kept;
+            drop(get(source, size));
+        })
+    })
 }
 
 /// Each of `threads` threads takes a burst of buffers, then drops them in the same order.
