@@ -17,13 +17,13 @@ impl Current {
     /// Gives the thread an index if it has none and can have one, and notes its NUMA node.
     pub(crate) fn refresh() -> Self {
         Generation::current(); // This adds the fork handler that clears the index.
-        Self::renew((placement::current_rank() * ROW_LEN) as u32)
+        Self::renew((placement::current_rank() * ROW_SIZE) as u32)
     }
 
     /// Where the thread's node stood in [`placement::nodes`] at its last [`Current::refresh`].
     #[inline(always)]
     pub(crate) fn node_rank(self) -> usize {
-        self.row() as usize / ROW_LEN
+        self.row() as usize / ROW_SIZE
     }
 }
 
@@ -35,8 +35,7 @@ pub(crate) struct Row<T> {
     pub(crate) label: AtomicPtr<()>,
 }
 
-/// The length of a row, in pointers.
-const ROW_LEN: usize = size_of::<Row<()>>() / size_of::<usize>();
+const ROW_SIZE: usize = size_of::<Row<()>>();
 
 impl<T> Row<T> {
     /// The calling thread's entry.
@@ -96,7 +95,7 @@ impl<T> ThreadTable<T> {
     pub(crate) fn near(&self, thread: Current) -> &Row<T> {
         let start = (thread.row() & self.row_mask) as usize;
         // SAFETY: that is the first row or a node's, so it lies in the mapping.
-        unsafe { self.rows.start().cast::<usize>().add(start).cast().as_ref() }
+        unsafe { self.rows.start().byte_add(start).cast().as_ref() }
     }
 }
 

@@ -9,10 +9,17 @@
 
 #[cfg(all(initial_exec, target_arch = "x86_64", target_env = "gnu"))]
 mod initial_exec;
+#[cfg(not(all(initial_exec, target_arch = "x86_64", target_env = "gnu")))]
+mod local;
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+#[cfg(all(initial_exec, target_arch = "x86_64", target_env = "gnu"))]
+use initial_exec::{load, store};
+#[cfg(not(all(initial_exec, target_arch = "x86_64", target_env = "gnu")))]
+use local::{load, store};
 
 /// Living threads beyond this many have no index, and take slow paths.
 pub(crate) const MAX_THREADS: usize = 1 << 14;
@@ -27,16 +34,9 @@ static CEILING: AtomicUsize = AtomicUsize::new(1);
 #[derive(Clone, Copy)]
 pub(crate) struct Current {
     index: u32,
-    /// The offset of its row, in tables that have one for each NUMA node.
+    /// The offset of its row in bytes, in tables that have one for each NUMA node.
     row: u32,
 }
-
-#[cfg(not(all(initial_exec, target_arch = "x86_64", target_env = "gnu")))]
-thread_local! {
-    static CURRENT: Cell<[u32; 2]> = const { Cell::new([0; 2]) };
-}
-#[cfg(all(initial_exec, target_arch = "x86_64", target_env = "gnu"))]
-static CURRENT: initial_exec::ThreadWord = initial_exec::ThreadWord;
 
 thread_local! {
     static LEASE: IndexLease = const { IndexLease };
@@ -45,7 +45,7 @@ thread_local! {
 impl Current {
     #[inline(always)]
     pub(crate) fn get() -> Self {
-        let [index, row] = CURRENT.get();
+        let [index, row] = load();
         Self { index, row }
     }
 
@@ -71,7 +71,7 @@ impl Current {
             current.index = take_index().unwrap_or(0) as u32;
         }
         current.row = row;
-        CURRENT.set([current.index, row]);
+        store([current.index, row]);
         current
     }
 }
@@ -97,14 +97,14 @@ struct IndexLease;
 impl Drop for IndexLease {
     fn drop(&mut self) {
         let index = Current::get().index();
-        CURRENT.set([0; 2]);
+        store([0; 2]);
         // Release: hands this thread's records to the next one that takes the index.
         TAKEN[index / 64].fetch_and(!(1 << (index % 64)), Release);
     }
 }
 
 pub(super) fn forget_after_fork() {
-    CURRENT.set([0; 2]);
+    store([0; 2]);
     // Relaxed: the child has one thread.
     FLOOR.store(CEILING.load(Relaxed), Relaxed);
 }

@@ -18,34 +18,52 @@ global_asm!(
     ".popsection",
 );
 
-pub(super) struct ThreadWord;
+#[inline(always)]
+pub(super) fn load() -> [u32; 2] {
+    [load_at::<0>(), load_at::<4>()]
+}
 
-impl ThreadWord {
-    #[inline(always)]
-    pub(super) fn get(&self) -> [u32; 2] {
-        let word: u64;
-        // SAFETY: it reads the calling thread's copy of the variable above.
-        unsafe {
-            asm!(
-                "mov {0}, qword ptr [rip + pinhold_current_thread@GOTTPOFF]",
-                "mov {0}, qword ptr fs:[{0}]",
-                out(reg) word,
-                options(pure, readonly, nostack, preserves_flags),
-            );
-        }
-        [word as u32, (word >> 32) as u32]
+/// The distance of the variable from the thread pointer.
+#[inline(always)]
+fn distance() -> usize {
+    let distance;
+    // SAFETY: it reads a word that the loader wrote once.
+    unsafe {
+        asm!(
+            "mov {0}, qword ptr [rip + pinhold_current_thread@GOTTPOFF]",
+            out(reg) distance,
+            options(pure, nomem, nostack, preserves_flags),
+        );
     }
+    distance
+}
 
-    pub(super) fn set(&self, [low, high]: [u32; 2]) {
-        // SAFETY: it writes the calling thread's copy of the variable above.
-        unsafe {
-            asm!(
-                "mov {0}, qword ptr [rip + pinhold_current_thread@GOTTPOFF]",
-                "mov qword ptr fs:[{0}], {1}",
-                out(reg) _,
-                in(reg) u64::from(high) << 32 | u64::from(low),
-                options(nostack, preserves_flags),
-            );
-        }
+#[inline(always)]
+fn load_at<const OFFSET: usize>() -> u32 {
+    let number: u64;
+    // SAFETY: it reads half of the calling thread's copy of the variable, and clears the upper half
+    // of the register.
+    unsafe {
+        asm!(
+            "mov {0:e}, dword ptr fs:[{1} + {2}]",
+            lateout(reg) number,
+            in(reg) distance(),
+            const OFFSET,
+            options(pure, readonly, nostack, preserves_flags),
+        );
+        std::hint::assert_unchecked(number <= u32::MAX.into());
+    }
+    number as u32
+}
+
+pub(super) fn store([low, high]: [u32; 2]) {
+    // SAFETY: it writes the calling thread's copy of the variable.
+    unsafe {
+        asm!(
+            "mov qword ptr fs:[{0}], {1}",
+            in(reg) distance(),
+            in(reg) u64::from(high) << 32 | u64::from(low),
+            options(nostack, preserves_flags),
+        );
     }
 }

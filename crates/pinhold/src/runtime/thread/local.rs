@@ -1,0 +1,17 @@
+//! The hot paths' thread-local: two numbers.
+
+use std::cell::Cell;
+
+thread_local! {
+    // Loading them apart takes fewer instructions than splitting one word.
+    static NUMBERS: [Cell<u32>; 2] = const { [Cell::new(0), Cell::new(0)] };
+}
+
+#[inline(always)]
+pub(super) fn load() -> [u32; 2] {
+    NUMBERS.with(|[first, second]| [first.get(), second.get()])
+}
+
+pub(super) fn store(values: [u32; 2]) {
+    NUMBERS.with(|cells| cells.iter().zip(values).for_each(|(cell, value)| cell.set(value)));
+}
