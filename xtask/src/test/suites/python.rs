@@ -13,10 +13,11 @@ use crate::{conda, host, install};
 
 const PYTEST: [&str; 3] = ["-m", "pytest", "--quiet"];
 /// These run with the frameworks.
-const TORCH_TESTS: [&str; 3] = [
+const TORCH_TESTS: [&str; 4] = [
     "crates/pinhold-py/tests/test_torch.py",
     "crates/pinhold-py/tests/test_torch_dataset.py",
     "crates/pinhold-py/tests/test_loader_jobs.py",
+    "crates/pinhold-py/tests/test_loader_soak.py",
 ];
 /// These run with the oldest torch, and with the newest.
 const LOADER_TESTS: [&str; 5] = [
