@@ -87,7 +87,7 @@ fn replace(path: &Path, make: &dyn Fn(&Path) -> Result<()>) -> Result<()> {
 }
 
 /// The flags change every crate's build, so this one has a target folder of its own.
-fn build() -> Result<PathBuf> {
+pub fn build() -> Result<PathBuf> {
     let target = host::target()?.join("c");
     // A hot call is a few cache lines of code, and is faster if it starts on one.
     let own_flags = " --cfg initial_exec -Cllvm-args=-align-all-functions=6";

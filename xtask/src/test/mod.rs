@@ -49,6 +49,7 @@ pub fn main(args: &Args) -> ExitCode {
     let mut run = Run::new(args.strict, step_limit);
     run.thorough = args.thorough;
     let mut reports = Vec::new();
+    suites::ahead::prepare(SUITES.iter().filter(is_chosen).skip(1).map(|it| it.name).collect());
     for suite in SUITES.iter().filter(is_chosen) {
         println!("\n==== {}: {}", suite.name, suite.about);
         let start = Instant::now();

@@ -1,5 +1,7 @@
 //! The library's and the command's tests on an aarch64 kernel with pages of 16 KiB.
 
+use std::process::Command;
+
 use anyhow::Result;
 
 use super::guest;
@@ -19,6 +21,7 @@ const LEFT_OUT: &[LeftOut] = &[
     ),
     LeftOut::Cannot(&["on_fabric", "on_ucx"], "the guest has neither libfabric nor UCX"),
     LeftOut::Cannot(&["cuda::"], "the simulated driver is built for the host"),
+    LeftOut::Cannot(&["without_direct_reads"], "this kernel's tmpfs takes O_DIRECT"),
     LeftOut::Cannot(&["released::"], "the released command is built for the host"),
     LeftOut::Cannot(
         &["streams::creating_shows_progress", "live::a_new_size", "live::every_way_out"],
@@ -44,6 +47,7 @@ const LEFT_OUT: &[LeftOut] = &[
         "disk::space::a_disk_does_what",
         "disk::space::a_full_catalog",
         "disk::space::a_value_of_over",
+        "disk::space::many_reopenings",
         "disk::space::the_catalog_grows",
         "disk::space::the_longest_value",
         "disk::tests::",
@@ -75,14 +79,7 @@ pub fn tests(run: &mut Run) -> Result<()> {
     if !run.can(check_machine()) {
         return Ok(());
     }
-    let mut cargo = Toolchain::install()?.cargo(["build", "--target", AARCH64])?;
-    // `--lib` links the C library and the hooks.
-    cargo.args(["--all-features", "--lib", "--tests"]);
-    cargo.args(["", "-cli", "-c", "-hooks"].map(|suffix| format!("--package=pinhold{suffix}")));
-    cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER);
-    // What the optimiser takes, the emulator gives back.
-    cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "1").env("CARGO_PROFILE_DEV_DEBUG", "false");
-    let build = Build::by(&mut cargo)?;
+    let build = Build::by(&mut build()?)?;
 
     let mut selection = run.leave_out(LEFT_OUT);
     selection.push("--include-ignored");
@@ -90,7 +87,18 @@ pub fn tests(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
-fn check_machine() -> Result<()> {
+pub fn build() -> Result<Command> {
+    let mut cargo = Toolchain::install()?.cargo(["build", "--target", AARCH64])?;
+    // `--lib` links the C library and the hooks.
+    cargo.args(["--all-features", "--lib", "--tests"]);
+    cargo.args(["", "-cli", "-c", "-hooks"].map(|suffix| format!("--package=pinhold{suffix}")));
+    cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER);
+    // What the optimiser takes, the emulator gives back.
+    cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "1").env("CARGO_PROFILE_DEV_DEBUG", "false");
+    Ok(cargo)
+}
+
+pub fn check_machine() -> Result<()> {
     Toolchain::check_machine()?;
     let needs = [
         ("gcc-aarch64-linux-gnu", host::find_program(LINKER).is_some()),

@@ -23,6 +23,8 @@ const LENIENT_TESTS: &[&str] = &[
     "buffers::a_leaked_buffer_keeps_only_its_own_slab",
     "fork::a_child_is_refused_everything_and_deregisters_nothing",
     "ownership::what_is_forgotten_keeps_its_own_region_and_nothing_else",
+    "parallel::callbacks_of_a_member_wait_for_the_caller",
+    "transport::a_token_that_is_dropped_keeps_its_buffer_and_says_so",
     "waiting::a_leaked_wait_ends_with_its_pool",
     "waiting::whatever_frees_room_wakes_a_waiter",
     // A logger, a payload or a fake registrar's hook keeps what they made alive.
@@ -63,15 +65,10 @@ const LEFT_OUT: &[LeftOut] = &[
 ];
 
 pub fn tests(run: &mut Run) -> Result<()> {
-    let target = format!("{ARCH}-unknown-linux-gnu");
-    if !run.can(has_sanitizer(&target)) {
+    if !run.can(has_sanitizer(&target())) {
         return Ok(());
     }
-    // With a target named, the flags do not reach build scripts and macros.
-    let mut cargo = cargo::command(["build", "--package", "pinhold", "--target", &target]);
-    cargo.args(["--all-features", "--tests"]).env("CARGO_TARGET_DIR", host::target()?.join("asan"));
-    cargo.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", "-Zsanitizer=address");
-    let build = Build::by(&mut cargo)?;
+    let build = Build::by(&mut build()?)?;
     let mut selection = run.leave_out(LEFT_OUT);
     selection.extend(LENIENT_TESTS.iter().flat_map(|&name| ["--skip", name]));
     for test in build.tests() {
@@ -87,6 +84,18 @@ pub fn tests(run: &mut Run) -> Result<()> {
         run.step(&format!("the lenient tests of {}", test.name), &mut lenient);
     }
     Ok(())
+}
+
+fn target() -> String {
+    format!("{ARCH}-unknown-linux-gnu")
+}
+
+pub fn build() -> Result<Command> {
+    // With a target named, the flags do not reach build scripts and macros.
+    let mut cargo = cargo::command(["build", "--package", "pinhold", "--target", &target()]);
+    cargo.args(["--all-features", "--tests"]).env("CARGO_TARGET_DIR", host::target()?.join("asan"));
+    cargo.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", "-Zsanitizer=address");
+    Ok(cargo)
 }
 
 fn has_sanitizer(target: &str) -> Result<()> {

@@ -7,7 +7,20 @@ use serde_json::Value;
 
 use super::xtask;
 use crate::host;
-use crate::test::Run;
+use crate::test::{LeftOut, Run};
+
+/// These are long, and need no right that the others do not.
+const LEFT_OUT: &[LeftOut] = &[LeftOut::Slow(&[
+    "crash_tests::makers::",
+    "crash_tests::scenes::",
+    "crash_tests::stops::at_every_write",
+    "disk::damage::",
+    "disk::tests::kills::",
+    "disk::tests::power::",
+    "eviction::",
+    "limits::a_million_regions_work",
+    "space::long_churn",
+])];
 
 pub fn all(run: &mut Run) -> Result<()> {
     let build = run.build()?;
@@ -17,11 +30,12 @@ pub fn all(run: &mut Run) -> Result<()> {
         }
     }
     let library = host::root().join("crates/pinhold");
+    let selection = run.leave_out(LEFT_OUT);
     // A test that needs more than an ordinary user has may say so; the other suites run it.
     run.allowing_skips(|run| {
         for test in build.tests().filter(|test| test.package == library) {
             let mut command = xtask(["confined", "user"]);
-            command.arg(&test.path).current_dir(&test.package);
+            command.arg(&test.path).args(&selection).current_dir(&test.package);
             run.step(&format!("the tests of {} as an ordinary user", test.name), &mut command);
         }
     });

@@ -28,7 +28,7 @@ pub fn targets(run: &mut Run) -> Result<()> {
 }
 
 /// `RUSTFLAGS` would replace the flags for coverage that the folder's own settings give.
-fn command<'a>(args: impl IntoIterator<Item = &'a str>) -> Result<Command> {
+pub fn command<'a>(args: impl IntoIterator<Item = &'a str>) -> Result<Command> {
     let mut cargo = cargo::command(args);
     cargo.current_dir(host::root().join("fuzz")).env_remove("RUSTFLAGS");
     cargo.env("CARGO_TARGET_DIR", host::target()?.join("fuzz"));

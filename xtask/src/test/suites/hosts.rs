@@ -143,7 +143,11 @@ pub fn all(run: &mut Run) -> Result<()> {
 /// The prefix of the newer Open MPI, UCX and libfabric, unless this machine cannot fetch them.
 pub fn newer_libraries(run: &mut Run) -> Result<Option<PathBuf>> {
     let can = run.can(conda::check_machine("Open MPI 5 and the newer UCX"));
-    can.then(|| conda::cached(&FROM_CONDA.join("-").replace('=', "-"), &FROM_CONDA)).transpose()
+    can.then(install_newer_libraries).transpose()
+}
+
+pub fn install_newer_libraries() -> Result<PathBuf> {
+    conda::cached(&FROM_CONDA.join("-").replace('=', "-"), &FROM_CONDA)
 }
 
 /// The compiler's flags for `package` under `prefix`.

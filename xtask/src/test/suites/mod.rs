@@ -1,6 +1,7 @@
 //! The suites, in the order in which they run.
 
 mod aarch64;
+pub(super) mod ahead;
 mod api;
 mod asan;
 mod c;

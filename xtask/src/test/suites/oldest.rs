@@ -13,11 +13,16 @@ pub const AARCH64: &str = "aarch64-unknown-linux-gnu";
 
 pub fn check(run: &mut Run) -> Result<()> {
     if run.can(Toolchain::check_machine()) {
-        let mut check = Toolchain::install()?.cargo(["check", "--workspace", "--all-features"])?;
-        // As the installed C library is built.
-        run.step(&format!("Rust {VERSION}"), check.env("RUSTFLAGS", "--cfg initial_exec"));
+        run.step(&format!("Rust {VERSION}"), &mut command()?);
     }
     Ok(())
+}
+
+pub fn command() -> Result<Command> {
+    let mut check = Toolchain::install()?.cargo(["check", "--workspace", "--all-features"])?;
+    // As the installed C library is built.
+    check.env("RUSTFLAGS", "--cfg initial_exec");
+    Ok(check)
 }
 
 /// It also has the standard library for [`AARCH64`].

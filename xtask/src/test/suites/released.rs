@@ -21,7 +21,7 @@ pub fn shared(run: &mut Run) -> Result<()> {
 }
 
 /// The released command. It is a debug build, whose longer stays in locks give kills more to hit.
-fn command() -> Result<PathBuf> {
+pub fn command() -> Result<PathBuf> {
     let folder = host::cached(&format!("release-{RELEASE}"), |folder| {
         let (source, target) = (folder.join("source"), folder.join("source/target"));
         fs::create_dir_all(&source)?;
