@@ -122,6 +122,7 @@ def history(kind, case):
     return described(epochs), loader.generator and loader.generator.get_state().tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*further samples are not cached")
 @pytest.mark.parametrize("case", CASES)
 def test_any_loader_over_nested_samples(case):
     ours = with_collate if case % 5 == 0 else pinhold.DataLoader

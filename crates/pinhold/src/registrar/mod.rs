@@ -35,7 +35,7 @@ pub use interface::*;
 pub use limits::Limits;
 pub use mlock::{Mlock, MlockKey};
 #[cfg(not(feature = "cuda"))]
-pub(crate) use no_cuda::Allocations;
+pub(crate) use no_cuda::NoAllocations as Allocations;
 pub use several::{Both, Several, Subset};
 #[cfg(feature = "ucx")]
 pub use ucx::{Ucx, UcxKey};

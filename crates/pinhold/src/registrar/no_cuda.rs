@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use crate::Result;
 
-pub(crate) enum Allocations {}
+pub(crate) enum NoAllocations {}
 
-impl Allocations {
+impl NoAllocations {
     pub(crate) fn under(_: u32, _: &Range<usize>) -> Result<Self> {
         unreachable!("only `GpuDirect` has limits with a GPU")
     }

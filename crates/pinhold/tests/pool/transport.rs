@@ -2,8 +2,6 @@
 
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use io_uring::{IoUring, opcode::ReadFixed, types::Fd};
 use pinhold::registrar::{Limits, Uring};
@@ -112,15 +110,11 @@ fn a_completed_token_gives_the_value_to_its_owner_or_ends_it() {
 
 #[test]
 fn a_token_that_is_dropped_keeps_its_buffer_and_says_so() {
-    /// It shows the search for leaks that this one is meant.
-    static LEAKED: AtomicU64 = AtomicU64::new(0);
     alone(|| {
         logged();
         let pool = Rig::new(MIB).pool();
         let (lent, token) = pool.get(1).unwrap().in_flight();
-        LEAKED.store(token.into_raw(), Relaxed);
-        // SAFETY: it is the token from above.
-        drop(unsafe { InFlight::from_raw(LEAKED.load(Relaxed)) });
+        drop(token);
         assert_says(&logged(), "kept for good");
         drop(lent.take().unwrap_err());
         assert_eq!(pool.stats().class_for(1).used(), 1);

@@ -25,7 +25,7 @@ const FRUITLESS: usize = 4;
 
 /// What a record lacks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Shortage {
+enum Lack {
     /// A row in the catalog.
     Row,
     /// Room among the live records.
@@ -44,15 +44,11 @@ struct Upkeep {
 
 impl LockedLog<'_> {
     /// What stands in the way of a record that takes the place of `old`.
-    fn shortage(
-        &self,
-        head: &RecordHead<'_>,
-        old: Option<&Listed<'_>>,
-    ) -> Result<Option<Shortage>> {
+    fn lack(&self, head: &RecordHead<'_>, old: Option<&Listed<'_>>) -> Result<Option<Lack>> {
         let (settings, state, is_put) = (&self.tier.settings, self.state, head.key.is_some());
         let live = (state.live.get() as usize).saturating_sub(old.map_or(0, Listed::charge));
         if is_put && live.saturating_add(head.charge()) > settings.capacity() {
-            return Ok(Some(Shortage::Capacity));
+            return Ok(Some(Lack::Capacity));
         }
         let starts_segment = self.segment_for(head)?.is_none();
         let needs = head.charge() + if starts_segment { SEGMENT_OVERHEAD } else { 0 };
@@ -62,9 +58,9 @@ impl LockedLog<'_> {
         if state.used().saturating_add(needs) > settings.limit_for_puts() + further
             || starts_segment && free_slots < SPARE_SLOTS + usize::from(is_put)
         {
-            return Ok(Some(Shortage::Files));
+            return Ok(Some(Lack::Files));
         }
-        Ok((is_put && !self.file_system_takes(needs)?).then_some(Shortage::FileSystem))
+        Ok((is_put && !self.file_system_takes(needs)?).then_some(Lack::FileSystem))
     }
 
     /// Puts leave a little of the file system free, since a removal needs room for its note.
@@ -108,17 +104,17 @@ impl Tier {
             if old.is_some() && !replace {
                 return Ok(Ok(Written::Present));
             }
-            if let Some(shortage) = log.shortage(&head, old.as_ref())? {
-                return Ok(Err(shortage));
+            if let Some(lack) = log.lack(&head, old.as_ref())? {
+                return Ok(Err(lack));
             }
             let (row, effect) = match old {
                 Some(old) => (old.row, Effect::Replaces(old)),
                 // More keys might not fit under the next arena's seed.
                 None if log.state.keys.get() >= log.catalog.max_keys() as u64 => {
-                    return Ok(Err(Shortage::Row));
+                    return Ok(Err(Lack::Row));
                 }
                 None => {
-                    let Some(row) = log.row_for(digest)? else { return Ok(Err(Shortage::Row)) };
+                    let Some(row) = log.row_for(digest)? else { return Ok(Err(Lack::Row)) };
                     row.prepare(digest, key.len());
                     (row, Effect::Adds(row))
                 }
@@ -151,8 +147,8 @@ impl Tier {
         self.with_room(&RecordHead::note([None; 2]), None, |log| {
             let Some(old) = log.catalog.find(digest)? else { return Ok(Ok(false)) };
             let note = RecordHead::note([Some(old.address()), None]);
-            match log.shortage(&note, Some(&old))? {
-                Some(shortage) => Ok(Err(shortage)),
+            match log.lack(&note, Some(&old))? {
+                Some(lack) => Ok(Err(lack)),
                 None => log.append(note, &[], Effect::Removes(old, Some(key))).map(|_| Ok(true)),
             }
         })
@@ -177,7 +173,7 @@ impl Tier {
             let Some(listed) = log.catalog.find_at(listed.digest, listed.address())? else {
                 return Ok(true);
             };
-            let has_room = log.shortage(&RecordHead::note([None; 2]), Some(&listed))?.is_none();
+            let has_room = log.lack(&RecordHead::note([None; 2]), Some(&listed))?.is_none();
             has_room.then(|| log.drop_damaged(listed, key)).transpose().map(|done| done.is_some())
         };
         if !attempt().unwrap_or(false) {
@@ -195,13 +191,13 @@ impl Tier {
         &self,
         head: &RecordHead<'_>,
         spared: Option<&[u8]>,
-        attempt: impl Fn(&LockedLog<'_>) -> Result<Result<T, Shortage>>,
+        attempt: impl Fn(&LockedLog<'_>) -> Result<Result<T, Lack>>,
     ) -> Result<T> {
         let (mut keeper, mut fruitless) = (None, 0);
         loop {
             let log = self.lock_log(Patience::Full)?;
             let (written, segments) = (log.state.written.get(), log.state.segments.get());
-            let shortage = match attempt(&log)? {
+            let lack = match attempt(&log)? {
                 Ok(done) => {
                     let upkeep = log.unlock(written);
                     drop(keeper);
@@ -211,16 +207,16 @@ impl Tier {
                     }
                     return Ok(done);
                 }
-                Err(shortage) => shortage,
+                Err(lack) => lack,
             };
             let (state, used) = (log.state, log.state.used());
             drop(log);
-            let is_hopeless = match shortage {
-                Shortage::Row | Shortage::Capacity => !self.settings.evicts,
-                Shortage::Files | Shortage::FileSystem => false,
+            let is_hopeless = match lack {
+                Lack::Row | Lack::Capacity => !self.settings.evicts,
+                Lack::Files | Lack::FileSystem => false,
             };
             if is_hopeless || head.charge() > self.settings.capacity() || fruitless == FRUITLESS {
-                return Err(self.full(head, shortage));
+                return Err(self.full(head, lack));
             }
             // The last keeper may have made room, so the record is tried again first.
             let Some(keeper) = &keeper else {
@@ -229,8 +225,8 @@ impl Tier {
             };
             let (puts, evictions) = (&keeper.catalog.annex.header.traffic.puts, &state.evictions);
             let before = (puts.get(), evictions.get());
-            if !keeper.make_room(shortage, head, spared)? {
-                return Err(self.full(head, shortage));
+            if !keeper.make_room(lack, head, spared)? {
+                return Err(self.full(head, lack));
             }
             // If others have put meanwhile, they have taken what was freed.
             let is_alone = (puts.get(), evictions.get()) == before;
@@ -269,7 +265,7 @@ impl Tier {
     }
 
     #[cold]
-    fn full(&self, head: &RecordHead<'_>, shortage: Shortage) -> Error {
+    fn full(&self, head: &RecordHead<'_>, lack: Lack) -> Error {
         let (settings, state) = (&self.settings, &self.catalog().annex.header.log);
         let refusal = |why: &dyn Display| {
             let what = match head.key {
@@ -279,21 +275,21 @@ impl Tier {
             let message = format!("cannot {what}: the disk folder {:?} {why}.", settings.path);
             Error::new(ErrorKind::Exhausted, message)
         };
-        match shortage {
-            Shortage::Row => refusal(&format_args!(
+        match lack {
+            Lack::Row => refusal(&format_args!(
                 "has {} keys, and an arena of {} can list no more. Remove keys, or create a larger \
                  arena on the folder",
                 state.keys.get(),
                 ByteSize(self.memory.size())
             )),
-            Shortage::Capacity | Shortage::Files => refusal(&format_args!(
+            Lack::Capacity | Lack::Files => refusal(&format_args!(
                 "is full. It has {} of records, and a disk of {} takes {}. Remove keys, or create \
                  the arena with a larger `disk_size`",
                 ByteSize(state.live.get() as usize),
                 ByteSize(settings.size),
                 ByteSize(settings.capacity())
             )),
-            Shortage::FileSystem => refusal(&format_args!(
+            Lack::FileSystem => refusal(&format_args!(
                 "is on a file system that is full, before the disk has reached its {}. Free some \
                  space there, or remove keys",
                 ByteSize(settings.size)
@@ -304,18 +300,13 @@ impl Tier {
 
 impl Keeper<'_> {
     /// Compacts or evicts once, and says whether there was anything to.
-    fn make_room(
-        &self,
-        shortage: Shortage,
-        head: &RecordHead<'_>,
-        spared: Option<&[u8]>,
-    ) -> Result<bool> {
+    fn make_room(&self, lack: Lack, head: &RecordHead<'_>, spared: Option<&[u8]>) -> Result<bool> {
         let (settings, state) = (&self.tier.settings, &self.catalog.annex.header.log);
         let may_evict = settings.evicts && head.key.is_some();
-        match shortage {
-            Shortage::Row | Shortage::Capacity => self.evict(spared),
-            Shortage::FileSystem => self.compact_best(settings.segment_len / 4),
-            Shortage::Files => {
+        match lack {
+            Lack::Row | Lack::Capacity => self.evict(spared),
+            Lack::FileSystem => self.compact_best(settings.segment_len / 4),
+            Lack::Files => {
                 // A value and the one that it replaces must both fit for a moment.
                 let live = (state.live.get() as usize).saturating_add(head.charge());
                 let could_fit = head.key.is_none() || live < settings.limit_for_puts();

@@ -60,7 +60,12 @@ fn files(folder: &Path, end: &str) -> Vec<PathBuf> {
 fn footprint(folder: &Path) -> usize {
     let all = files(folder, "").into_iter().chain([folder.into()]);
     let sizes = all.filter_map(|path| fs::metadata(path).ok());
-    sizes.map(|it| it.len().max(it.blocks() * 512) as usize).sum()
+    // `disk_size` is counted in blocks of 4 KiB, and a file system may have larger ones.
+    let size = |it: fs::Metadata| match it.blksize() {
+        ..=4096 => it.len().max(it.blocks() * 512),
+        _ => it.len().next_multiple_of(4096),
+    };
+    sizes.map(size).sum::<u64>() as usize
 }
 
 fn copy_of(folder: &Path) -> TempDir {
