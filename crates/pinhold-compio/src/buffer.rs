@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
 use pinhold::registrar::Uring;
 use pinhold::{Result, VecBuffer};
@@ -23,9 +23,14 @@ impl FixedBuffer {
         Self { bytes: bytes.into(), stock: stock.clone() }
     }
 
-    /// Ends a buffer that the kernel may still use.
+    /// Ends a buffer whose pages the kernel may still use.
     pub(crate) fn abandon(self) {
         self.stock.abandon(self.bytes);
+    }
+
+    /// Ends a buffer whose address the kernel may still use. Its slab stays mapped for good.
+    pub(crate) fn leak(self) {
+        mem::forget(self.bytes);
     }
 
     /// The longest that the buffer can be. It may be more than was asked for.

@@ -21,6 +21,9 @@
 //! |---|---|
 //! | its future is dropped | goes back to the pool when the kernel has completed the operation |
 //! | the runtime is dropped | is never handed out again, and is freed with the pool |
+//!
+//! In the second case, the buffer's slab is never freed unless the file is a socket, a pipe, a block
+//! device or a file with data. For other files, the kernel may still use the buffer's address.
 
 mod buffer;
 mod io;

@@ -1,8 +1,10 @@
 //! One `READ_FIXED` or `WRITE_FIXED`, as an operation of compio's driver.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use compio::BufResult;
 use compio::driver::{Extra, IourOpCode, OpEntry, SharedFd};
@@ -18,7 +20,7 @@ pub(crate) enum Direction {
 }
 
 /// The driver owns it from its submission to its completion, also if its future is dropped.
-pub(crate) struct FixedOp<T> {
+pub(crate) struct FixedOp<T: AsFd> {
     file: SharedFd<T>,
     direction: Direction,
     /// It is `None` only on the way out.
@@ -63,7 +65,7 @@ fn explain(error: io::Error) -> io::Error {
 }
 
 // SAFETY: the operation owns the descriptor and the buffer, whose bytes do not move with it. If it
-// is dropped before its completion, the buffer is abandoned.
+// is dropped before its completion, the buffer is abandoned or leaked.
 unsafe impl<T: AsFd> IourOpCode for FixedOp<T> {
     type Control = ();
 
@@ -97,7 +99,7 @@ fn unsupported() -> io::Error {
 
 // SAFETY: it fails at once, and gives nothing to the kernel.
 #[cfg(feature = "polling")]
-unsafe impl<T> compio::driver::PollOpCode for FixedOp<T> {
+unsafe impl<T: AsFd> compio::driver::PollOpCode for FixedOp<T> {
     type Control = ();
 
     fn pre_submit(&mut self, (): &mut ()) -> io::Result<compio::driver::Decision> {
@@ -109,11 +111,26 @@ unsafe impl<T> compio::driver::PollOpCode for FixedOp<T> {
     }
 }
 
-impl<T> Drop for FixedOp<T> {
+impl<T: AsFd> Drop for FixedOp<T> {
     fn drop(&mut self) {
         // Only a driver that is shutting down drops an operation without its result.
-        if let Some(buffer) = self.buffer.take().filter(|_| self.is_in_flight) {
-            buffer.abandon();
+        match self.buffer.take().filter(|_| self.is_in_flight) {
+            Some(buffer) if uses_pinned_pages(self.file.as_fd()) => buffer.abandon(),
+            Some(buffer) => buffer.leak(),
+            None => {}
         }
     }
+}
+
+/// Whether the kernel is known to reach a fixed buffer only through its pinned pages. For a file
+/// that lacks `read_iter` or `write_iter`, it uses the buffer's address, whatever is mapped there by
+/// then. inotify is one, as are many character devices and files of `/proc`, which have no blocks.
+fn uses_pinned_pages(file: BorrowedFd<'_>) -> bool {
+    file.try_clone_to_owned().and_then(|file| File::from(file).metadata()).is_ok_and(|facts| {
+        let kind = facts.file_type();
+        kind.is_socket()
+            || kind.is_fifo()
+            || kind.is_block_device()
+            || kind.is_file() && facts.blocks() > 0
+    })
 }

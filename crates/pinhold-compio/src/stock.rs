@@ -11,7 +11,7 @@ pub(crate) struct Stock {
     /// had completed. Closing a ring does not wait for its operations.
     ///
     /// They are dropped just before the pool, which then unmaps their slabs. That is safe at any
-    /// time: the kernel reaches a fixed buffer through pages that it has pinned, not by address.
+    /// time: the kernel reaches these buffers through pages that it has pinned, not by address.
     abandoned: Mutex<Vec<VecBuffer<Uring>>>,
     pub(crate) pool: Pool<Uring>,
 }

@@ -7,12 +7,15 @@ use std::pin::pin;
 use std::task::{Context, Waker};
 use std::{env, fs, iter, process, thread};
 
+use compio::driver::SharedFd;
 use compio::fs::OpenOptions;
 use compio::net::UnixStream;
 use compio::runtime::{self, Runtime};
 use pinhold::Budget;
 use pinhold_compio::{FixedBuffer, FixedIo, FixedPool};
 use pinhold_testkit::{MIB, assert_says, eventually, skip};
+use rustix::fs::inotify;
+use rustix::mm;
 
 /// A multiple of every page size.
 const UNIT: usize = 64 << 10;
@@ -188,6 +191,36 @@ fn a_read_that_outlives_its_runtime_reaches_nobodys_buffer() {
         drop((ring.unwrap(), pool, others));
         assert_eq!(budget.pinned(), 0);
     }
+}
+
+/// inotify has no `read_iter`, so the kernel writes to whatever is at the buffer's address.
+#[test]
+fn a_late_read_by_address_reaches_no_new_mapping() {
+    let Some(runtime) = runtime() else { return };
+    let pool = pool_of(&runtime, &Budget::new(MIB), 1);
+    let events = inotify::init(inotify::CreateFlags::CLOEXEC).unwrap();
+    let path = env::temp_dir().join(format!("pinhold-compio-watched-{}", process::id()));
+    fs::write(&path, "").unwrap();
+    inotify::add_watch(&events, &path, inotify::WatchFlags::OPEN).unwrap();
+    let (file, buffer) = (SharedFd::new(events.try_clone().unwrap()), pool.get(UNIT).unwrap());
+    let address = buffer.as_ptr().cast_mut();
+    runtime.block_on(async {
+        runtime::spawn(async move { file.read_fixed(buffer, UNIT).await }).detach();
+    });
+    runtime.flush();
+    // SAFETY: the runtime is alive.
+    let _ring = unsafe { BorrowedFd::borrow_raw(runtime.as_raw_fd()) }.try_clone_to_owned();
+    drop((runtime, pool));
+
+    let rights = mm::ProtFlags::READ | mm::ProtFlags::WRITE;
+    // SAFETY: the address is only a hint, which the kernel takes if nothing is there.
+    let new = unsafe { mm::mmap_anonymous(address.cast(), UNIT, rights, mm::MapFlags::PRIVATE) };
+    fs::File::open(&path).unwrap();
+    eventually("the late read has happened", || rustix::io::ioctl_fionread(&events) == Ok(0));
+    fs::remove_file(&path).unwrap();
+    // SAFETY: the mapping is the test's.
+    let first_bytes = unsafe { new.unwrap().cast::<u128>().read_volatile() };
+    assert_eq!(first_bytes, 0, "the kernel wrote to another's memory");
 }
 
 #[test]
