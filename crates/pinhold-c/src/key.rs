@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use pinhold::registrar::{DynKey, FabricKey, UcxKey, UringKey, VerbsKey};
+use pinhold::registrar::{AnyKey, FabricKey, UcxKey, UringKey, VerbsKey};
 
 /// `pinhold_key`.
 #[derive(Clone, Copy)]
@@ -58,7 +58,7 @@ struct PublicUcxKey {
 pub(crate) struct Key {
     pub(crate) public: PublicKey,
     /// The registrar's own key, unless the region is adopted.
-    pub(crate) own: Option<DynKey>,
+    pub(crate) own: Option<AnyKey>,
     /// What `public.handle` points into, if that is ours. The heap keeps it in place.
     details: Option<Box<dyn Any>>,
 }
@@ -76,7 +76,7 @@ impl From<PublicKey> for Key {
 
 impl Key {
     /// Shows C what it needs of the key that a registrar has made for these bytes.
-    pub(crate) fn new(start: NonNull<u8>, len: usize, own: DynKey) -> Self {
+    pub(crate) fn new(start: NonNull<u8>, len: usize, own: AnyKey) -> Self {
         let mut key = Self::from(PublicKey::blank(start, len));
         let public = &mut key.public;
         if let Some(it) = own.downcast_ref::<VerbsKey>() {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use super::budget::{Account, Budget, Charge, Need, RAISE_MEMLOCK, Tenant};
-use super::erased::{AnyKey, AnyRegistrar};
+use super::erased::{AnyRegistrar, ErasedKey};
 use super::grants::Grants;
 use super::queue::Arrival;
 use crate::memory::limits;
@@ -30,7 +30,7 @@ pub(crate) struct Pinned {
     pub(super) start: NonNull<u8>,
     pub(super) len: usize,
     pub(super) access: Access,
-    pub(super) key: AnyKey,
+    pub(super) key: ErasedKey,
     /// `None` for an adopted region, which is neither charged nor deregistered.
     charge: Option<Charge>,
     /// The memory, if it is ours.
@@ -43,7 +43,7 @@ unsafe impl Send for Pinned {}
 unsafe impl Sync for Pinned {}
 
 impl Pinned {
-    pub(super) fn adopted(start: NonNull<u8>, len: usize, access: Access, key: AnyKey) -> Self {
+    pub(super) fn adopted(start: NonNull<u8>, len: usize, access: Access, key: ErasedKey) -> Self {
         Self { start, len, access, key, charge: None, mapping: None }
     }
 

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::{ptr, slice};
 
 use super::device::{Device, Pinned};
-use super::erased::AnyKey;
+use super::erased::ErasedKey;
 use crate::memory::hazard::{FIRST_OWN_FLAG, Life};
 use crate::memory::placement::huge_pages;
 use crate::runtime::fork::PerProcess;
@@ -78,7 +78,7 @@ impl KeyCell {
     }
 
     /// The address of the key in `boxed`, and its size if it fits.
-    fn parts(boxed: &mut AnyKey) -> (*mut u8, Option<usize>) {
+    fn parts(boxed: &mut ErasedKey) -> (*mut u8, Option<usize>) {
         let (size, align) = (size_of_val(&**boxed), align_of_val(&**boxed));
         (ptr::from_mut(&mut **boxed).cast(), Self::fits(size, align).then_some(size))
     }
@@ -86,7 +86,7 @@ impl KeyCell {
     /// # Safety
     ///
     /// Nobody else uses the cell, and `boxed` is neither used nor dropped before `move_back`.
-    unsafe fn move_in(&self, boxed: &mut AnyKey) {
+    unsafe fn move_in(&self, boxed: &mut ErasedKey) {
         // SAFETY: the cell has room for the key or for a pointer, and is the caller's.
         unsafe {
             match Self::parts(boxed) {
@@ -99,7 +99,7 @@ impl KeyCell {
     /// # Safety
     ///
     /// Nobody else uses the cell, and `boxed` is what `move_in` got.
-    unsafe fn move_back(&self, boxed: &mut AnyKey) {
+    unsafe fn move_back(&self, boxed: &mut ErasedKey) {
         if let (key, Some(size)) = Self::parts(boxed) {
             // SAFETY: the cell has this key, with whatever its users have changed inside it.
             unsafe { key.copy_from_nonoverlapping(self.0.get().cast(), size) };

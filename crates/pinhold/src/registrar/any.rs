@@ -21,12 +21,12 @@ use super::{access::Access, interface::Registrar, limits::Limits};
 /// }
 /// # Ok::<(), pinhold::Error>(())
 /// ```
-pub struct Any(Box<dyn WithDynKeys>);
+pub struct Any(Box<dyn WithAnyKeys>);
 
 /// The key of [`Any`], which wraps that of the registrar inside.
-pub struct DynKey(Box<dyn any::Any + Send + Sync>);
+pub struct AnyKey(Box<dyn any::Any + Send + Sync>);
 
-impl DynKey {
+impl AnyKey {
     /// Wraps the key of a region for [`Domain::adopt`](crate::Domain::adopt).
     pub fn new(key: impl Send + Sync + 'static) -> Self {
         Self(Box::new(key))
@@ -52,12 +52,12 @@ impl Any {
     }
 }
 
-trait WithDynKeys: Registrar<Key = DynKey> + any::Any {}
+trait WithAnyKeys: Registrar<Key = AnyKey> + any::Any {}
 
 /// A registrar whose keys are put into boxes.
 struct Boxing<R>(R);
 
-impl<R: Registrar> WithDynKeys for Boxing<R> {}
+impl<R: Registrar> WithAnyKeys for Boxing<R> {}
 
 /// The methods that do not touch a key, for a wrapper of a registrar.
 macro_rules! same_terms {
@@ -77,14 +77,14 @@ macro_rules! same_terms {
 }
 
 impl<R: Registrar> Registrar for Boxing<R> {
-    type Key = DynKey;
+    type Key = AnyKey;
 
-    unsafe fn register(&self, start: NonNull<u8>, len: usize, how: Access) -> io::Result<DynKey> {
+    unsafe fn register(&self, start: NonNull<u8>, len: usize, how: Access) -> io::Result<AnyKey> {
         // SAFETY: the caller keeps the same contract.
-        unsafe { self.0.register(start, len, how) }.map(DynKey::new)
+        unsafe { self.0.register(start, len, how) }.map(AnyKey::new)
     }
 
-    unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: DynKey) -> io::Result<()> {
+    unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: AnyKey) -> io::Result<()> {
         let key = key.0.downcast().expect("`register` boxed a key of this type");
         // SAFETY: the caller keeps the same contract.
         unsafe { self.0.deregister(start, len, *key) }
@@ -94,14 +94,14 @@ impl<R: Registrar> Registrar for Boxing<R> {
 }
 
 impl Registrar for Any {
-    type Key = DynKey;
+    type Key = AnyKey;
 
-    unsafe fn register(&self, start: NonNull<u8>, len: usize, how: Access) -> io::Result<DynKey> {
+    unsafe fn register(&self, start: NonNull<u8>, len: usize, how: Access) -> io::Result<AnyKey> {
         // SAFETY: the caller keeps the same contract.
         unsafe { self.0.register(start, len, how) }
     }
 
-    unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: DynKey) -> io::Result<()> {
+    unsafe fn deregister(&self, start: NonNull<u8>, len: usize, key: AnyKey) -> io::Result<()> {
         // SAFETY: the caller keeps the same contract.
         unsafe { self.0.deregister(start, len, key) }
     }
@@ -115,8 +115,8 @@ impl fmt::Debug for Any {
     }
 }
 
-impl fmt::Debug for DynKey {
+impl fmt::Debug for AnyKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DynKey").finish_non_exhaustive()
+        f.debug_struct("AnyKey").finish_non_exhaustive()
     }
 }

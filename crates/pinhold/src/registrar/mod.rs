@@ -22,7 +22,7 @@ mod uring;
 mod verbs;
 
 pub use access::Access;
-pub use any::{Any, DynKey};
+pub use any::{Any, AnyKey};
 #[cfg(feature = "cuda")]
 pub(crate) use cuda::Allocations;
 #[cfg(feature = "cuda")]
