@@ -27,16 +27,31 @@ class Stream:
         self.arriving.clear()
 
 
-streams = []
+streams, current_gpus = [], [0]
+# The GPUs on which torch would have made a context.
+started_gpus = set()
+
+
+@contextmanager
+def device(chosen):
+    """Leaving it makes no context."""
+    current_gpus.append(chosen.index)
+    started_gpus.add(chosen.index)
+    try:
+        yield
+    finally:
+        current_gpus.pop()
 
 
 @contextmanager
 def stream(chosen):
+    """torch leaves it through `cudaSetDevice`, which makes a context."""
     streams.append(chosen)
     try:
         yield
     finally:
         streams.pop()
+        started_gpus.add(current_gpus[-1])
 
 
 def to(tensor, target, non_blocking=False):
@@ -58,5 +73,6 @@ def install():
     streams.append(Stream())
     torch.cuda.init, torch.cuda.Stream, torch.cuda.stream = fake_cuda.start, Stream, stream
     torch.cuda.current_stream = lambda device=None: streams[-1]
+    torch.cuda.device, torch.cuda.current_device = device, lambda: current_gpus[-1]
     torch.Tensor.to = to
     torch.Tensor.record_stream = lambda tensor, user: setattr(tensor, "used_on", user)

@@ -2,9 +2,13 @@
 
 import gc
 import random
+import sys
 import threading
 import types
 import warnings
+from collections.abc import MutableMapping
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -27,6 +31,39 @@ IMAGES = 24 * 3 * 224 * 224
 def in_an_object(samples):
     images, labels = data.default_collate(samples)
     return images[1:], images.permute(0, 2, 3, 1), types.SimpleNamespace(batch=(images, labels))
+
+
+class Wrapper(MutableMapping):
+    """A shallow copy of it has the same `dict`."""
+
+    def __init__(self, **items):
+        self.inside = items
+
+    def __getitem__(self, key):
+        return self.inside[key]
+
+    def __setitem__(self, key, value):
+        self.inside[key] = value
+
+    def __delitem__(self, key):
+        del self.inside[key]
+
+    def __iter__(self):
+        return iter(self.inside)
+
+    def __len__(self):
+        return len(self.inside)
+
+
+class Named(list):
+    def __init__(self, name, items):
+        super().__init__(items)
+        self.name = name
+
+
+def in_odd_containers(samples):
+    images, labels = data.default_collate(samples)
+    return Wrapper(images=images, labels=Named("labels", [labels]))
 
 
 class Unmovable:
@@ -61,6 +98,28 @@ def batches_are_copied_from_where_the_workers_wrote_them():
         gc.collect()
         assert (count("REGISTERED"), count("CONTEXTS_1")) == (0, 0)
     assert count("CALLS_IN_CHILDREN") == 0
+    assert fake_torch_cuda.started_gpus == {1}
+
+
+def all_epochs_use_one_stream():
+    loader = pinhold.DataLoader(Pictures(), 4, device="cuda")
+    assert iter(loader)._move._stream is iter(loader)._move._stream
+
+
+def a_block_is_kept_until_its_copy_has_ended_in_any_container():
+    options = {"num_workers": 1, "collate_fn": in_odd_containers, "device": "cuda"}
+    batches, leased = iter(pinhold.DataLoader(Pictures(), 4, **options)), []
+    uploader = batches._move
+
+    def synchronize():
+        leased.append(sum(each.leased for each in uploader._channel.lessors()))
+        fake_torch_cuda.Stream.synchronize(uploader._stream)
+
+    with mock.patch.object(uploader._stream, "synchronize", synchronize):
+        for batch in batches:
+            assert is_whole([batch["images"], *batch["labels"]])
+            assert batch["labels"].name == "labels"
+    assert leased == [IMAGES // 6] * 6
 
 
 def batches_equal_torchs():
@@ -104,6 +163,28 @@ def an_error_leaves_no_copy_under_way():
     assert len(batches) == 6 and not batches._move._stream.arriving
 
 
+def the_bundles_checks_pass():
+    """So that a slip in that script does not first show on a borrowed GPU."""
+    sys.path.append(str(Path(__file__).parents[3] / "xtask/gpu-bundle"))
+    import on_gpu
+
+    def wait():
+        torch.cuda.current_stream().synchronize()
+
+    def is_pinned(tensor):
+        return copies_pinned(tensor.data_ptr(), tensor.numel())
+
+    with (
+        mock.patch.multiple(on_gpu, IMAGES=16, BATCH=4, PAIRS=1, keep_busy=wait),
+        mock.patch.object(torch.cuda, "synchronize", wait),
+        mock.patch.object(torch.Tensor, "is_pinned", is_pinned),
+    ):
+        dataset = on_gpu.Images()
+        on_gpu.check_loaders(dataset)
+        on_gpu.check_an_arena(dataset)
+        on_gpu.loader_row(dataset)
+
+
 def a_driver_that_cannot_pin_costs_only_speed():
     knob("ROOM").value = 0
     with pytest.warns(RuntimeWarning, match="from unpinned memory.*OUT_OF_MEMORY") as warned:
@@ -121,10 +202,13 @@ def test_on_a_gpu():
     assert not count("STARTED")
     fake_torch_cuda.install()
     batches_are_copied_from_where_the_workers_wrote_them()
+    all_epochs_use_one_stream()
+    a_block_is_kept_until_its_copy_has_ended_in_any_container()
     batches_equal_torchs()
     the_caller_never_gets_memory_that_pinhold_has_pinned()
     nor_does_it_from_an_arena_that_it_has_pinned_itself()
     an_error_leaves_no_copy_under_way()
+    the_bundles_checks_pass()
     a_driver_that_cannot_pin_costs_only_speed()
 
 

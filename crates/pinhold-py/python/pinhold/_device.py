@@ -10,6 +10,7 @@ import copy
 import mmap
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -31,7 +32,11 @@ def each_tensor(batch: Any, move: Callable[[Any], Any]) -> Any:
         for key, each in items.items():
             twin[key] = each
         return twin
-    if isinstance(batch, list | tuple):
+    if isinstance(batch, list):
+        twin_list = copy.copy(batch)
+        twin_list[:] = [each_tensor(each, move) for each in batch]
+        return twin_list
+    if isinstance(batch, tuple):
         moved = [each_tensor(each, move) for each in batch]
         return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
     return batch
@@ -44,13 +49,20 @@ class _Pinned(NamedTuple):
     pin: Pin
 
 
+@cache
+def _stream_on(gpu: int) -> Any:
+    """All epochs and loaders share it, since torch keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(torch.device("cuda", gpu))
+
+
 class Uploader:
     """Copies batches to a GPU on a stream of its own, so that no copy waits for the last step."""
 
     def __init__(self, device: torch.device, channel: Channel | None) -> None:
         # Without a GPU, this raises what `to` would.
         torch.cuda.init()
-        self._stream = torch.cuda.Stream(device)
+        gpu = torch.cuda.current_device() if device.index is None else device.index
+        self._stream = _stream_on(gpu)
         self._device, self._channel = self._stream.device, channel
         self._pinned: dict[Lessor, _Pinned | None] = {}
         self._can_pin = True
@@ -58,16 +70,20 @@ class Uploader:
     def __call__(self, batch: Any) -> Any:
         lessors = self._channel.lessors() if self._channel else []
         self._pinned = {each: self._pinned.get(each) for each in lessors}
-        try:
-            return each_tensor(batch, self._move)
-        finally:
-            # `batch` keeps its blocks until this returns.
-            self._stream.synchronize()
+        # These keep their blocks. `batch` may not: a copy of a mapping can share its items.
+        sources: list[Any] = []
+        # Otherwise, leaving our stream makes a context on the current GPU, which may be unused.
+        with torch.cuda.device(self._device):
+            try:
+                return each_tensor(batch, partial(self._move, sources))
+            finally:
+                self._stream.synchronize()
 
-    def _move(self, value: Any) -> Any:
+    def _move(self, sources: list[Any], value: Any) -> Any:
         is_plain = type(value) is torch.Tensor and is_ordinary(value)
         if not is_plain or value.requires_grad or value.is_conj() or value.is_neg():
             return value.to(self._device)
+        sources.append(value.untyped_storage())
         source = self._in_pinned_mapping(value)
         with torch.cuda.stream(self._stream):
             moved = source.to(self._device, non_blocking=True)
