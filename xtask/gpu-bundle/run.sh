@@ -8,6 +8,11 @@ case "$*" in
   *) echo "usage: run.sh [--driver-only]" >&2 && exit 2 ;;
 esac
 
+if ! why=$(./cuda_present 2>&1); then
+  echo "Nothing was tested: $why" >&2
+  exit 1
+fi
+
 failed=
 step() {
   printf '\n== %s\n' "$1"
@@ -30,6 +35,10 @@ rows() {
 # The machine's own NumPy comes first, since its torch may have been built for that.
 with_torch() {
   python=${PYTHON:-python3}
+  if ! "$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())" 2>/dev/null; then
+    echo "$python has no torch that finds a GPU. Set PYTHON to one that has, or use --driver-only."
+    return 1
+  fi
   for wheel in wheels/*.whl; do
     package=$(basename "$wheel" | cut -d- -f1)
     [ "$package" != pinhold ] && "$python" -c "import $package" 2>/dev/null && continue

@@ -11,7 +11,7 @@ use crate::python::Environment;
 use crate::{conda, host, install};
 
 /// In `crates/pinhold-c/tests`. They run on any driver.
-const PROGRAMS: [&str; 3] = ["cuda_rules", "cuda_memory", "cuda_rows"];
+const PROGRAMS: [&str; 4] = ["cuda_present", "cuda_rules", "cuda_memory", "cuda_rows"];
 const MAX_BUNDLE_LEN: u64 = 50 << 20;
 
 pub fn main() -> Result<ExitCode> {
@@ -81,7 +81,8 @@ impl Toolkit {
             cc.args(["-std=gnu11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-O2", "-pthread"]);
             cc.arg("-isystem").arg(self.headers()).arg("-I").arg(prefix.join("include"));
             cc.arg("-o").arg(folder.join(name)).arg(sources.join(format!("{name}.c")));
-            cc.arg(prefix.join("lib/libpinhold.a")).arg(self.stub()).args(["-ldl", "-lm"]);
+            cc.arg(prefix.join("lib/libpinhold.a")).arg("-Wl,--as-needed").arg(self.stub());
+            cc.args(["-ldl", "-lm"]);
             host::output(&mut cc).with_context(|| format!("cannot build {name}"))?;
         }
         Ok(())

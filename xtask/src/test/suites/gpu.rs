@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::gpu::{self, Toolkit};
 use crate::test::Run;
@@ -28,5 +28,12 @@ pub fn all(run: &mut Run) -> Result<()> {
     script.arg(folder.path().join("run.sh")).arg("--driver-only");
     script.env("LD_LIBRARY_PATH", &fakes).env_remove("CUDA_VISIBLE_DEVICES");
     run.tests("the bundle, on the simulated driver", &mut script);
+    run.check(|| {
+        let output = script.env("CUDA_VISIBLE_DEVICES", "").output()?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        let is_clear = said.starts_with("Nothing was tested: CUDA finds no GPU");
+        ensure!(is_clear && !output.status.success(), "without a GPU, the bundle says: {said}");
+        Ok(())
+    });
     Ok(())
 }
