@@ -549,7 +549,7 @@ typedef struct pinhold_cache_stats {
     uint64_t invalidations;
     uint64_t regions;
     uint64_t pinned_bytes;
-    uint64_t uncached_not_private; /* These five add up to `uncached`. */
+    uint64_t uncached_not_private; /* These add up to `uncached`. */
     uint64_t uncached_no_userfaultfd;
     uint64_t uncached_watch_refused;
     uint64_t uncached_unsettled;

@@ -44,6 +44,18 @@ static void bytes_are_registered_once_but_a_page_may_be_shared(void) {
     CHECK(arrives(bytes + 100 + PAGE, PAGE));
 }
 
+static void a_reset_ends_registrations(void) {
+    start_cuda();
+    char *bytes = map(NULL, MIB, PRIVATE);
+    CU(cuMemHostRegister(bytes, MIB, FLAGS));
+    CU(cuDevicePrimaryCtxReset(0));
+    CUresult answer = cuMemHostUnregister(bytes);
+    CHECK(answer == CUDA_ERROR_CONTEXT_IS_DESTROYED ||
+          answer == CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+    start_cuda();
+    ANSWERS(cuMemHostUnregister(bytes), CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+}
+
 static void a_copy_cannot_cross_the_end_of_a_registration(void) {
     start_cuda();
     char *bytes = map(NULL, 2 * MIB, PRIVATE);
@@ -188,6 +200,7 @@ int main(void) {
         CASE(starting_makes_no_context_and_registering_needs_one),
         CASE(a_forked_child_cannot_use_the_driver),
         CASE(bytes_are_registered_once_but_a_page_may_be_shared),
+        CASE(a_reset_ends_registrations),
         CASE(a_copy_cannot_cross_the_end_of_a_registration),
         CASE(the_driver_says_which_host_memory_is_pinned),
         CASE(read_only_memory_needs_its_flag),

@@ -15,8 +15,8 @@ enum { MAX_PIECES = 16 };
 
 struct region {
     struct ibv_mr mr;
-    /* The address of the first byte in the GPU. Work requests call it `mr.addr`. */
-    uintptr_t start;
+    /* The address of the first byte in the GPU, and what work requests call it. */
+    uintptr_t start, iova;
     struct range pieces[MAX_PIECES];
 };
 
@@ -64,25 +64,26 @@ static int find_pieces(struct region *made) {
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *in, void *start, size_t len, int access) {
     struct region made = {.mr = {.pd = in, .addr = start, .length = len, .handle = access}};
-    made.start = (uintptr_t)start;
+    made.start = made.iova = (uintptr_t)start;
     return knobs->PEERMEM && !find_pieces(&made) ? keep(&made) : refuse(EFAULT);
 }
 
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *in, uint64_t offset, size_t len, uint64_t iova,
                                  int fd, int access) {
-    struct region made = {.mr = {.pd = in, .addr = (void *)iova, .length = len, .handle = access}};
+    /* libibverbs puts the offset in `addr`. */
+    struct region made = {.mr = {.pd = in, .addr = (void *)offset, .length = len, .handle = access}};
     struct range exported;
     if (!knobs->CARD_DMA_BUF) return refuse(EOPNOTSUPP);
     if (pread(fd, &exported, sizeof exported, 0) <= 0) return refuse(EBADF);
     if (offset + len > exported.len || (iova - offset) % getpagesize()) return refuse(EINVAL);
     if (pread(fd, made.pieces, sizeof made.pieces, sizeof exported) <= 0) return refuse(EINVAL);
-    made.start = exported.start + offset;
+    made.start = exported.start + offset, made.iova = iova;
     return keep(&made);
 }
 
 /* Returns 0 if the region has all the bytes. */
 int fake_card_read(struct region *region, uintptr_t address, char *bytes, size_t len) {
-    size_t offset = address - (uintptr_t)region->mr.addr;
+    size_t offset = address - region->iova;
     if (offset > region->mr.length || len > region->mr.length - offset) return 1;
     uintptr_t at = region->start + offset;
     for (struct range *it = region->pieces; len && it < region->pieces + MAX_PIECES; it++) {

@@ -99,7 +99,7 @@ int cuMemGetAddressRange_v2(uintptr_t *start, size_t *len, uintptr_t address) {
 
 /* An address that the driver does not know gives zeroes. Under virtual memory management, the
  * range is the whole reservation. */
-int cuPointerGetAttributes(unsigned count, const int *names, void **values, uintptr_t address) {
+static int get_attributes(unsigned count, const int *names, void **values, uintptr_t address) {
     ENTER(0);
     struct range *found = find_range(ON_HOST | ON_DEVICE, address, 1);
     struct range *reserved = find_range(1 << RESERVED, address, 1);
@@ -117,6 +117,14 @@ int cuPointerGetAttributes(unsigned count, const int *names, void **values, uint
         }
     }
     return 0;
+}
+
+/* If STALL is 1, the next call makes it 2, and keeps its answer back until it changes again. */
+int cuPointerGetAttributes(unsigned count, const int *names, void **values, uintptr_t address) {
+    int answer = get_attributes(count, names, values, address);
+    if (__sync_bool_compare_and_swap(&knobs->STALL, 1, 2))
+        while (__atomic_load_n(&knobs->STALL, __ATOMIC_SEQ_CST) == 2) usleep(100);
+    return answer;
 }
 
 int cuPointerSetAttribute(const unsigned *value, int name, uintptr_t address) {

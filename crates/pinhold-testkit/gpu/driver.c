@@ -16,6 +16,8 @@ static pid_t user;
 /* A context is the address of its count of references. */
 static __thread long *stack[MAX_DEPTH];
 static __thread int depth, capture_mode;
+/* A context that was reset does not work until it is retained again. */
+static int is_reset[DEVICES];
 static struct range ranges[MAX_RANGES], *ranges_end = ranges;
 
 __attribute__((constructor)) static void load(void) {
@@ -39,6 +41,7 @@ int enter(int needs_context) {
     }
     if (knobs->SHUT_DOWN) return DEINITIALIZED;
     if (needs_context && !(depth && *stack[depth - 1])) return INVALID_CONTEXT;
+    if (needs_context && is_reset[current_device()]) return CONTEXT_IS_DESTROYED;
     return pthread_mutex_lock(&mutex);
 }
 
@@ -123,21 +126,29 @@ static long *context_of(int device) { return device ? &knobs->CONTEXTS_1 : &knob
 
 int cuDevicePrimaryCtxRetain(long **context, int device) {
     ENTER_FOR(device);
-    *context = context_of(device);
+    *context = context_of(device), is_reset[device] = 0;
     return ++**context, 0;
 }
 
 /* What a context has made ends with it. */
-int cuDevicePrimaryCtxRelease_v2(int device) {
-    ENTER_FOR(device);
-    if (!*context_of(device)) return INVALID_CONTEXT;
-    if (--*context_of(device)) return 0;
+static void end_context(int device) {
     for (struct range *it = ranges; it < ranges_end; it++) {
         if (it->device != device) continue;
         knobs->REGISTERED -= it->kind == REGISTERED;
         it->kind = UNUSED;
     }
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+    ENTER_FOR(device);
+    if (!*context_of(device)) return INVALID_CONTEXT;
+    if (!--*context_of(device)) end_context(device);
     return 0;
+}
+
+int cuDevicePrimaryCtxReset_v2(int device) {
+    ENTER_FOR(device);
+    return end_context(device), is_reset[device] = 1, 0;
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {

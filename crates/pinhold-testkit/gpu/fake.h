@@ -19,6 +19,7 @@ enum {
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
     NOT_FOUND = 500,
+    CONTEXT_IS_DESTROYED = 709,
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
     NOT_SUPPORTED = 801
@@ -33,6 +34,7 @@ enum {
     X(MAX_LEN, (512L << 30) - 1)   /* The longest host registration. */                \
     X(ROOM, 1L << 50)              /* The host bytes that may still be registered. */  \
     X(SHUT_DOWN, 0)                /* The driver has ended, as at exit. */             \
+    X(STALL, 0)                    /* See cuPointerGetAttributes. */                   \
     X(CARD_DMA_BUF, 1)             /* The two ways in which the card can work. */      \
     X(PEERMEM, 0)                                                                      \
     X(CARD_ROOM, 1 << 20)          /* The regions that the card can still take. */     \

@@ -16,7 +16,8 @@ use crate::{Access, Error, Registrar, Rejected, Result};
 
 /// The caller's memory in a domain's table. It is never evicted, and ends when this is dropped.
 ///
-/// Memory that is larger than the registrar's largest region is made of several regions.
+/// Memory that is larger than the registrar's largest region is made of several regions. With CUDA,
+/// which cannot copy across the end of a region, it is refused.
 pub struct Registration<R: Registrar> {
     domain: Domain<R>,
     /// In order, with no gaps.
@@ -58,6 +59,10 @@ impl<R: Registrar> Domain<R> {
         let mut registration = Registration::empty(self, start, len)?;
         let (core, page) = (&self.core, page_size());
         let most = core.device.limits.max_region_len();
+        if core.device.limits.works_by_address {
+            // The program's own copies would fail where one piece meets the next.
+            core.device.check_len(len)?;
+        }
         if len > most {
             // Refuse early if the whole cannot fit, or its first pieces would evict for nothing.
             let cost = core.device.cost(start.addr().get(), len)?;

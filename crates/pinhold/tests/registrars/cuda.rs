@@ -3,9 +3,11 @@
 use std::ptr::NonNull;
 use std::{env, slice, thread};
 
-use pinhold::registrar::Cuda;
-use pinhold::{Access, Arena, Cache, Domain, ErrorKind, Pool, Registrar, TrackedRange, Uncached};
-use pinhold_testkit::{FakeCuda, MIB, alone_with_alarm, assert_fails, eventually};
+use pinhold::registrar::{Both, Cuda, Limits};
+use pinhold::{
+    Access, Arena, Cache, Domain, Error, ErrorKind, Pool, Registrar, TrackedRange, Uncached,
+};
+use pinhold_testkit::{Fake, FakeCuda, MIB, alone_with_alarm, assert_fails, eventually};
 
 use crate::support::{Memory, assert_says, in_child, page, pages, restrict_memlock};
 
@@ -200,12 +202,45 @@ fn device_memory_and_ranges_that_are_too_long_are_refused_with_the_cause() {
 fn deregistering_counts_as_done_once_the_driver_has_let_go() {
     with_fake(|fake| {
         let domain = domain(MIB);
-        let [reset, at_exit] = [(); 2].map(|()| domain.register(vec![0; 100]).unwrap());
-        program_pins(fake, &reset, false);
+        let [reset, restarted, at_exit] = [(); 3].map(|()| domain.register(vec![0; 100]).unwrap());
+        // SAFETY: the call takes the GPU's ordinal.
+        unsafe { fake.call(c"cuDevicePrimaryCtxReset_v2", [0]) }.unwrap();
         drop(reset);
+        assert!(!fake.copies_pinned(&restarted));
+        drop(restarted);
         fake.set(c"SHUT_DOWN", 1);
         drop(at_exit);
         assert_eq!((domain.stats().pinned_bytes(), domain.stats().failures()), (0, 0));
+    });
+}
+
+#[test]
+fn another_domains_region_that_is_ending_is_not_taken_for_the_programs() {
+    with_fake(|fake| {
+        let (all, caches) = (&*bytes(1), [MIB; 2].map(|it| Cache::builder(&domain(it)).build()));
+        let [first, second] = caches.map(Result::unwrap);
+        let held = first.get(all).unwrap();
+        fake.set(c"STALL", 1);
+        let outcome = thread::scope(|scope| {
+            let racer = scope.spawn(|| second.get(all));
+            eventually("it has an answer", || racer.is_finished() || fake.get(c"STALL") == 2);
+            drop(held);
+            fake.set(c"STALL", 0);
+            racer.join().unwrap()
+        });
+        assert_fails(outcome, ErrorKind::Registrar, "another domain has pinned");
+    });
+}
+
+#[test]
+fn a_registration_is_never_cut_for_another_members_limit() {
+    with_fake(|fake| {
+        let short = Fake::with_limits(Limits::default().with_max_region_len(2 * page()));
+        let both = Both::new(short, Cuda::open(0).unwrap()).unwrap();
+        let domain = Domain::builder(both).build().unwrap();
+        assert!(fake.copies_pinned(&domain.register(vec![7; 2 * page()]).unwrap()));
+        let refused = domain.register(vec![7; 3 * page()]).map_err(Error::from);
+        assert_fails(refused, ErrorKind::InvalidInput, "as one region");
     });
 }
 

@@ -20,6 +20,7 @@ impl CuResult {
     pub(super) const DEINITIALIZED: Self = Self(4);
     const STUB_LIBRARY: Self = Self(34);
     const NO_DEVICE: Self = Self(100);
+    pub(super) const CONTEXT_IS_DESTROYED: Self = Self(709);
     pub(super) const ALREADY_REGISTERED: Self = Self(712);
     pub(super) const NOT_REGISTERED: Self = Self(713);
 
@@ -257,6 +258,7 @@ mod tests {
             ("CUDA_ERROR_DEINITIALIZED", CuResult::DEINITIALIZED.0),
             ("CUDA_ERROR_STUB_LIBRARY", CuResult::STUB_LIBRARY.0),
             ("CUDA_ERROR_NO_DEVICE", CuResult::NO_DEVICE.0),
+            ("CUDA_ERROR_CONTEXT_IS_DESTROYED", CuResult::CONTEXT_IS_DESTROYED.0),
             ("CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED", CuResult::ALREADY_REGISTERED.0),
             ("CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED", CuResult::NOT_REGISTERED.0),
             ("CU_MEMHOSTREGISTER_PORTABLE", REGISTER_PORTABLE as c_int),

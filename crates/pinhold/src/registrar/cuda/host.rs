@@ -174,7 +174,6 @@ impl Registrar for Cuda {
     unsafe fn register(&self, start: NonNull<u8>, len: usize, how: Access) -> io::Result<CudaKey> {
         self.context.check_process()?;
         let range = addresses(start, len);
-        let is_pinned = self.is_pinned(&range)?;
         let mut ours = lock(OURS.get());
         if ours.any_in(&range) {
             return Err(io::Error::other(
@@ -182,7 +181,8 @@ impl Registrar for Cuda {
                  GPU",
             ));
         }
-        if is_pinned {
+        // Under the lock, a registration that the driver reports cannot be one of ours.
+        if self.is_pinned(&range)? {
             return Ok(CudaKey { is_ours: false });
         }
         ours.add(range.clone());
@@ -203,8 +203,12 @@ impl Registrar for Cuda {
         // SAFETY: a registration of ours starts there.
         match self.context.enter(|driver| unsafe { (driver.host_unregister)(start.as_ptr()) }.ok())
         {
-            // The process is exiting, or the program has reset the GPU. Nothing is pinned now.
-            Ok(()) | Err(CuResult::DEINITIALIZED | CuResult::NOT_REGISTERED) => {
+            // The process is exiting, or the program has reset the GPU and may have started it again.
+            // Nothing is pinned now.
+            Ok(())
+            | Err(
+                CuResult::DEINITIALIZED | CuResult::CONTEXT_IS_DESTROYED | CuResult::NOT_REGISTERED,
+            ) => {
                 lock(OURS.get()).remove(addresses(start, len));
                 Ok(())
             }
