@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pinhold.h>
+#include <stdbool.h>
 #include <stdlib.h>
 
 struct span {
@@ -40,10 +41,11 @@ size_t tracked_hits(void) {
     return stats.tracked_hits;
 }
 
-void visit(const struct span *spans, size_t count) {
+void visit(const struct span *spans, size_t count, bool remote) {
+    uint32_t access = remote ? PINHOLD_REMOTE_READ : PINHOLD_LOCAL_READ;
     for (const struct span *span = spans; span != spans + count; ++span) {
         pinhold_hold hold;
-        if (pinhold_cache_get(cache, span->start, span->len, PINHOLD_LOCAL_READ, &hold)) abort();
+        if (pinhold_cache_get(cache, span->start, span->len, access, &hold)) abort();
         size_t key = hold.key->lkey;
         OPAQUE(key);
         pinhold_hold_release(&hold);

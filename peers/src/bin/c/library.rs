@@ -11,8 +11,10 @@ use crate::subject::{Limits, Subject};
 
 const NAME: &str = "pinhold from C";
 
+#[derive(Clone, Copy)]
 pub struct Library {
-    visit: unsafe extern "C" fn(*const Span, usize),
+    is_remote: bool,
+    visit: unsafe extern "C" fn(*const Span, usize, bool),
     registrations: extern "C" fn() -> usize,
     get_and_put: extern "C" fn(usize, usize) -> usize,
     allocate_and_free: extern "C" fn(usize, usize, usize) -> usize,
@@ -39,6 +41,7 @@ impl Library {
                 bail!("{}", CStr::from_ptr(error).to_string_lossy());
             }
             let library = Self {
+                is_remote: false,
                 visit: shim.function("visit")?,
                 registrations: shim.function("registrations")?,
                 get_and_put: shim.function("get_and_put")?,
@@ -49,6 +52,11 @@ impl Library {
             ensure!(hits > 0, "the hooks are not at work: {fix}");
             Ok(library)
         }
+    }
+
+    /// The same cache, asked for keys that let a peer read.
+    pub fn remote(self) -> Self {
+        Self { is_remote: true, ..self }
     }
 
     /// Each of `threads` threads takes a buffer of `size` bytes and puts it back.
@@ -71,7 +79,7 @@ impl Subject for Library {
 
     fn visit(&self, spans: &[Span]) {
         // SAFETY: the shim reads just these spans.
-        unsafe { (self.visit)(spans.as_ptr(), spans.len()) }
+        unsafe { (self.visit)(spans.as_ptr(), spans.len(), self.is_remote) }
     }
 
     fn registrations(&self) -> usize {

@@ -27,11 +27,11 @@ const KIB: usize = 1 << 10;
 fn main() {
     let rows = Rows::new("c");
     for (case, threads, [hit, pool]) in
-        [("one-thread", 1, [2.0, 1.5]), ("two-threads", 2, [25.0; 2])]
+        [("one-thread", 1, [3.0, 1.5]), ("two-threads", 2, [25.0; 2])]
     {
         rows.add(&format!("ucx-newest/hit/{case}"), || {
             let (ours, theirs) =
-                (Library::new(LIMITS)?, Ucx::new(Package::CondaForge, LIMITS, threads)?);
+                (Library::new(LIMITS)?, Ucx::unlimited(Package::CondaForge, threads)?);
             // Here the global allocator is plain `malloc`.
             let routes = Vec::from_iter((0..threads).map(|_| in_order(&tracked(64))));
             let subjects: [&dyn Fn() -> usize; 2] =
@@ -48,6 +48,15 @@ fn main() {
             Ok(pairs.speedup().at_least(pool))
         });
     }
+    rows.add("remote-against-local/hit", || {
+        let local = Library::new(LIMITS)?;
+        let (remote, before) = (local.remote(), local.registrations());
+        // The sides share a cache, so each has buffers of its own.
+        let [ours, theirs] = [(); 2].map(|()| [in_order(&tracked(64))]);
+        let pairs = compare(remote.side(&ours), local.side(&theirs))?;
+        ensure!(local.registrations() == before + 128, "a buffer was not registered exactly once");
+        Ok(pairs.cost().at_most(1.5))
+    });
     for (case, size, target) in [("small", 64, Some(3.0)), ("64KiB", 64 * KIB, None)] {
         rows.add(&format!("hooks/malloc-{case}"), || {
             let library = Library::new(LIMITS)?;

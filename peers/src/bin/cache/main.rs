@@ -8,13 +8,14 @@ mod subject;
 mod ucx;
 
 use std::alloc::System;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use peers::{Figure, Pairs, Rows, compare, floor, resident_bytes};
+use peers::{Figure, Pairs, Rows, compare, median, resident_bytes};
 use pinhold::TrackingAllocator;
 
 use buffers::{SIZE, Span, at_random, declare, in_order, mapped, page_size, tracked};
-use subject::{InLists, Limits, Pinhold, Subject};
+use subject::{InLists, Limits, Pinhold, Remote, Subject};
 use ucx::{Package, Ucx};
 
 #[global_allocator]
@@ -39,23 +40,28 @@ fn main() {
                 })
             });
         };
-        add("hit/one-thread", Some(3.5), &|| hits(ucx, ROOMY, &own_buffers(1)));
-        add("hit/two-threads", Some(50.0), &|| hits(ucx, ROOMY, &own_buffers(2)));
-        add("hit/10000-buffers", Some(3.0), &|| hits(ucx, ROOMY, &[at_random(&tracked(10_000))]));
+        add("hit/one-thread", Some(3.5), &|| hits(ucx, &own_buffers(1)));
+        add("hit/two-threads", Some(50.0), &|| hits(ucx, &own_buffers(2)));
+        add("hit/10000-buffers", Some(3.0), &|| hits(ucx, &[at_random(&tracked(10_000))]));
+        add("hit/remote", None, &|| {
+            let routes = own_buffers(1);
+            only_hits((&Remote(Pinhold::new(ROOMY)?), &routes), (&Ucx::unlimited(ucx, 1)?, &routes))
+        });
         add("hit/beside-misses", None, &|| hits_beside_misses(ucx));
-        add("hit/watched", None, &|| hits(ucx, ROOMY, &[in_order(&mapped(64, SIZE)?)]));
+        add("hit/watched", None, &|| hits(ucx, &[in_order(&mapped(64, SIZE)?)]));
         add("hit/watched-in-lists-of-64", Some(1.0), &|| watched_in_lists(ucx));
         add("miss/tracked", None, &|| misses(ucx, tracked(TOO_MANY)));
-        add("miss/watched", None, &|| misses(ucx, mapped(TOO_MANY, SIZE)?));
+        add("miss/watched", Some(0.6), &|| misses(ucx, mapped(TOO_MANY, SIZE)?));
     }
 
     rows.add("two-threads/own-buffers", || Ok(scaling(&own_buffers(2))?.at_most(1.15)));
     rows.add("two-threads/same-buffer", || {
         Ok(scaling(&vec![in_order(&tracked(1)); 2])?.at_most(1.15))
     });
-    rows.add("floor/one-thread", || {
-        let (cache, routes) = (Pinhold::new(ROOMY)?, own_buffers(1));
-        Ok(compare(cache.side(&routes), floor(1))?.cost().at_most(1.5))
+    rows.add("remote-against-local/hit", || {
+        let (remote, local) = (Remote(Pinhold::new(ROOMY)?), Pinhold::new(ROOMY)?);
+        let routes = own_buffers(1);
+        Ok(only_hits((&remote, &routes), (&local, &routes))?.cost().at_most(1.5))
     });
     for (case, hits) in [("hit", true), ("miss", false)] {
         rows.add(&format!("remote-lengths/{case}/2000-entries"), || {
@@ -71,20 +77,12 @@ fn main() {
             Ok(hit_rate::against_lru(skew)?.at_least(-2.0))
         });
     }
-    // A run has time for about one tour, and a region's first hit also marks it.
-    for (case, earlier_tours) in [("first-hit", 0), ("hit", 1)] {
-        rows.add(&format!("million/{case}"), || {
-            let (pages, limits) = (mapped(MILLION, page_size())?, Limits::regions(2 * MILLION));
-            declare(&pages)?;
-            let (ours, theirs) = (Pinhold::new(limits)?, Ucx::new(Package::CondaForge, limits, 1)?);
-            let routes = [at_random(&pages)];
-            for _ in 0..earlier_tours {
-                ours.visit(&routes[0]);
-                theirs.visit(&routes[0]);
-            }
-            Ok(only_hits((&ours, &routes), (&theirs, &routes))?.speedup())
-        });
-    }
+    rows.add("million/first-hit", || Ok(first_hits()?.at_least(1.0)));
+    rows.add("million/hit", || {
+        let (ours, theirs, route) = a_million_regions()?;
+        let routes = [route];
+        Ok(only_hits((&ours, &routes), (&theirs, &routes))?.speedup())
+    });
     rows.add("million/memory-per-region", memory_per_region);
 }
 
@@ -111,14 +109,41 @@ fn only_hits(
     Ok(pairs)
 }
 
-fn hits(ucx: Package, limits: Limits, routes: &[Vec<Span>]) -> Result<Pairs> {
-    only_hits((&Pinhold::new(limits)?, routes), (&Ucx::new(ucx, limits, routes.len())?, routes))
+fn hits(ucx: Package, routes: &[Vec<Span>]) -> Result<Pairs> {
+    only_hits((&Pinhold::new(ROOMY)?, routes), (&Ucx::unlimited(ucx, routes.len())?, routes))
+}
+
+/// Both caches with a million regions that have had no hit, and a route through all of those.
+fn a_million_regions() -> Result<(Pinhold, Ucx, Vec<Span>)> {
+    let pages = mapped(MILLION, page_size())?;
+    declare(&pages)?;
+    let ours = Pinhold::new(Limits::regions(2 * MILLION))?;
+    let theirs = Ucx::unlimited(Package::CondaForge, 1)?;
+    // The order is not the route's, or a route would walk through each cache's records in order.
+    ours.visit(&pages);
+    theirs.visit(&pages);
+    Ok((ours, theirs, at_random(&pages)))
+}
+
+/// A region has only one first hit, so the sides take turns through a single tour.
+fn first_hits() -> Result<Figure> {
+    fn time(cache: &impl Subject, spans: &[Span]) -> f64 {
+        let start = Instant::now();
+        cache.visit(spans);
+        start.elapsed().as_nanos() as f64 / spans.len() as f64
+    }
+    let (ours, theirs, route) = a_million_regions()?;
+    let turns = route.chunks(1000).map(|spans| (time(&ours, spans), time(&theirs, spans)));
+    let (our_times, their_times) = turns.unzip();
+    let made = [ours.registrations(), theirs.registrations()];
+    ensure!(made == [MILLION; 2], "these were not hits: there were {made:?} registrations");
+    Ok(Figure::speedup(median(our_times), &theirs.name(), median(their_times), "ns"))
 }
 
 /// Hits on watched memory through `get_many`. UCX has no such call, and gets one range at a time.
 fn watched_in_lists(ucx: Package) -> Result<Pairs> {
     let routes = [in_order(&mapped(InLists::LEN, SIZE)?)];
-    only_hits((&InLists(Pinhold::new(ROOMY)?), &routes), (&Ucx::new(ucx, ROOMY, 1)?, &routes))
+    only_hits((&InLists(Pinhold::new(ROOMY)?), &routes), (&Ucx::unlimited(ucx, 1)?, &routes))
 }
 
 /// What a hit costs on two threads, against one.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use peers::{Idle, Side, Work, opaque};
-use pinhold::{Cache, Domain};
+use pinhold::{Access, Cache, Domain};
 
 use crate::buffers::Span;
 
@@ -78,6 +78,29 @@ impl Subject for Pinhold {
 
     fn registrations(&self) -> usize {
         self.registrar.registrations()
+    }
+}
+
+/// pinhold, asked for keys that let a peer read. UCX's cache knows no such difference.
+pub struct Remote(pub Pinhold);
+
+impl Subject for Remote {
+    fn name(&self) -> String {
+        self.0.name()
+    }
+
+    #[inline(never)]
+    fn visit(&self, spans: &[Span]) {
+        for bytes in spans.iter().map(Span::bytes) {
+            let (start, len) = (bytes.as_ptr(), bytes.len());
+            // SAFETY: the bytes are never freed, and the registrar has no peers.
+            let hold = unsafe { self.0.cache.get_raw(start, len, Access::REMOTE_READ) };
+            opaque(*hold.expect("the registrar never refuses").key() as usize);
+        }
+    }
+
+    fn registrations(&self) -> usize {
+        self.0.registrations()
     }
 }
 

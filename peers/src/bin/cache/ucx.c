@@ -1,4 +1,4 @@
-// UCX's registration cache, with limits on and a registrar that does nothing.
+// UCX's registration cache, with a registrar that does nothing.
 
 #include <stdatomic.h>
 #include <stdlib.h>

@@ -28,6 +28,11 @@ pub struct Ucx {
 unsafe impl Sync for Ucx {}
 
 impl Ucx {
+    /// A cache without limits, as UCX has by default. That spares its hits the LRU list.
+    pub fn unlimited(package: Package, threads: usize) -> Result<Self> {
+        Self::new(package, Limits { regions: usize::MAX, bytes: usize::MAX }, threads)
+    }
+
     /// A cache that `threads` threads will share. It lasts as long as the process.
     pub fn new(package: Package, limits: Limits, threads: usize) -> Result<Self> {
         let mut flags = Vec::new();
@@ -37,7 +42,8 @@ impl Ucx {
             flags.extend([format!("-I{prefix}/include"), format!("-L{prefix}/lib")]);
             flags.push(format!("-Wl,-rpath,{prefix}/lib"));
         }
-        flags.extend(["-lucs".into(), "-lucm".into()]);
+        // Its calls skip the procedure linkage table, as pinhold's header has pinhold's do.
+        flags.extend(["-fno-plt", "-lucs", "-lucm"].map(String::from));
         let flags: Vec<_> = flags.iter().map(OsStr::new).collect();
         let shim =
             Shim::load("ucx.c", include_str!("ucx.c"), &flags, "apt-get install libucx-dev")?;
