@@ -59,6 +59,11 @@ const ACCESS_FLAGS: [Access; 5] = [
 
 #[inline(always)]
 pub(crate) fn access(bits: u32) -> Outcome<Access> {
+    known_access(bits).ok_or_else(|| unknown_flags(bits.into(), "access"))
+}
+
+#[inline(always)]
+pub(crate) fn known_access(bits: u32) -> Option<Access> {
     static ALL: [Access; 1 << ACCESS_FLAGS.len()] = {
         let (mut all, mut bits) = ([Access::LOCAL_READ; 1 << ACCESS_FLAGS.len()], 1usize);
         while bits < all.len() {
@@ -67,7 +72,7 @@ pub(crate) fn access(bits: u32) -> Outcome<Access> {
         }
         all
     };
-    ALL.get(bits as usize).copied().ok_or_else(|| unknown_flags(bits.into(), "access"))
+    ALL.get(bits as usize).copied()
 }
 
 pub(crate) fn access_bits(access: Access) -> u32 {

@@ -43,7 +43,24 @@ unsafe extern "C" fn get_with_rights(
     unsafe {
         match access {
             1 => try_hit(cache, start, len, (1, Access::LOCAL_WRITE), hold),
-            _ => get_in_full(cache, start, len, access, hold),
+            _ => get_with_any_rights(cache, start, len, access, hold),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn get_with_any_rights(
+    cache: Option<&Cache>,
+    start: *const u8,
+    len: usize,
+    bits: u32,
+    hold: Out<'_, Carrier<Hold>>,
+) -> Status {
+    // SAFETY: the caller keeps the cache's contract.
+    unsafe {
+        match arguments::known_access(bits) {
+            Some(access) => try_hit(cache, start, len, (bits, access), hold),
+            None => get_in_full(cache, start, len, bits, hold),
         }
     }
 }

@@ -224,7 +224,7 @@ impl LockedEntries<'_> {
     pub(super) fn replace(&mut self, new: &Share, pick: impl Fn(&Share) -> bool) {
         let (entries, range) = (self.entries, new.range());
         if new.is_exact() {
-            let same = entries.domain.exact.at(&range, |it| entries.owns(it));
+            let same = entries.domain.exact.at(&range, new.access(), |it| entries.owns(it));
             self.remove(same.into_iter().filter_map(Share::try_new).filter(pick), Exit::Replaced);
         } else if new.access().is_remote() {
             self.remove_in(&range, Exit::Replaced, pick);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::domain::{AddressTableView, DomainCore, RawHold, Region};
+use crate::domain::{AddressTableView, DomainCore, ExactView, RawHold, Region};
 use crate::memory::hazard::{HazardPointer, HazardRecord};
 use crate::memory::per_thread::{Current, Row, ThreadTable};
 use crate::sys::sync::Padded;
@@ -38,6 +38,8 @@ struct HitRecord {
     /// The scopes whose regions serve: the domain's at `OWNED`, and the cache's at `TRACKED`.
     scopes: [u64; 2],
     hits: HitCounts,
+    /// The domain's exact regions, as of the thread's last remote request that left the hot path.
+    exact: Cell<ExactView>,
     hazards: &'static HazardRecord,
 }
 
@@ -48,16 +50,22 @@ impl HitRecord {
         self.hits[witness].store(self.hits[witness].load(Relaxed) + 1, Relaxed);
     }
 
+    /// The exact region that seems to be for a remote request.
+    #[inline(always)]
+    fn exact(&self, range: &Range<usize>, access: Access) -> Option<&'static Region> {
+        // SAFETY: the record's `HitPath` keeps the domain.
+        access.is_remote().then(|| unsafe { self.exact.get().first(range, access) })?
+    }
+
+    /// Serves a hit, if `hold` keeps a region through the hazard pointer that it is given.
     #[inline(always)]
     fn hit(
         &self,
-        region: &'static Region,
-        range: &Range<usize>,
-        access: Access,
+        hold: impl FnOnce(&'static HazardPointer) -> Result<RawHold, RawHold>,
     ) -> Attempt<RawHold> {
         let hazard =
             Some(self.hazard.get()).filter(|hazard| hazard.target().is_null()).ok_or(None)?;
-        let held = RawHold::hit(region, hazard, range, access)?;
+        let held = hold(hazard)?;
         // The highest bit tells a cache's number from a domain's, so neither kind needs a branch.
         let scope = held.scope();
         let witness = (scope >> 63) as usize;
@@ -89,14 +97,14 @@ impl Shortcut {
     /// The [`HitPath`] that it came from lives.
     #[inline(always)]
     pub(super) unsafe fn hit(&self, range: &Range<usize>, access: Access) -> Attempt<RawHold> {
-        // SAFETY: the `HitPath` keeps both tables, and the records.
-        let (record, region) = unsafe {
-            (
-                self.records.as_ref().get(Current::get()).ok_or(None)?.as_ref(),
-                self.table.only(range),
-            )
-        };
-        record.hit(region.ok_or(None)?, range, access)
+        // SAFETY: the `HitPath` keeps the records and their table.
+        let record = unsafe { self.records.as_ref().get(Current::get()).ok_or(None)?.as_ref() };
+        if let Some(region) = record.exact(range, access) {
+            return record.hit(|hazard| RawHold::hit_exact(region, hazard, range, access));
+        }
+        // SAFETY: the `HitPath` keeps the table.
+        let region = unsafe { self.table.only(range) }.ok_or(None)?;
+        record.hit(|hazard| RawHold::hit(region, hazard, range, access))
     }
 }
 
@@ -132,7 +140,8 @@ impl HitPath {
             let hazards = HazardRecord::of_this_thread()?;
             let scopes = [self.domain.id, self.scope];
             let hazard = Cell::new(hazards.free()?);
-            let record = HitRecord { hazard, scopes, hits: HitCounts::default(), hazards };
+            let exact = Cell::new(self.domain.exact.view());
+            let record = HitRecord { hazard, scopes, hits: HitCounts::default(), exact, hazards };
             self.records.set(Current::get(), NonNull::from(Box::leak(Box::new(record))));
             self.record()
         })
@@ -142,12 +151,22 @@ impl HitPath {
         Shortcut { records: NonNull::from(&*self.records), table: self.domain.table.view() }
     }
 
-    /// The hits that the hot path leaves only because the thread's last hazard pointer is taken, or
-    /// because the table has a chain to follow.
+    /// The hits that the hot path leaves only because the thread's last hazard pointer is taken, a
+    /// table has grown or has a chain to follow, or the region's reference bit must be set. They
+    /// do not read the region's body, which would cost two more waits for main memory.
     pub(super) fn try_again(&self, range: &Range<usize>, access: Access) -> Option<RawHold> {
         let record = self.record()?;
         record.hazard.set(record.hazards.free()?);
-        record.hit(self.domain.table.first_covering(range)?, range, access).ok()
+        if access.is_remote() {
+            record.exact.set(self.domain.exact.view());
+        }
+        if let Some(region) = record.exact(range, access) {
+            RawHold::mark(region, record.hazards);
+            return record.hit(|hazard| RawHold::hit_exact(region, hazard, range, access)).ok();
+        }
+        let region = self.domain.table.first_covering(range)?;
+        RawHold::mark(region, record.hazards);
+        record.hit(|hazard| RawHold::hit(region, hazard, range, access)).ok()
     }
 
     /// A local hit of any kind, for a call whose probe was clear, and that has since seen every
@@ -166,8 +185,7 @@ impl HitPath {
         })
     }
 
-    /// Every other hit: watched and remote ones, and those that must set the reference bit. A
-    /// watched one counts only if `may_be_watched` agrees.
+    /// Every other hit, such as a watched one. That counts only if `may_be_watched` agrees.
     pub(super) fn find(
         &self,
         range: &Range<usize>,

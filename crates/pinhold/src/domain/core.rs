@@ -78,10 +78,11 @@ impl DomainCore {
             (held.domain() == self.id && held.covers(range) && accept(&held)).then_some(held)
         };
         let exact = access.is_remote().then_some(&self.exact);
-        let found = exact.and_then(|exact| exact.seemingly_at(range).find_map(&mut check));
+        let found = exact.and_then(|exact| exact.seemingly_at(range, access).find_map(&mut check));
         found.or_else(|| self.table.covering(range).find_map(&mut check)).or_else(|| {
             // A hold that is dropped can deregister, so none is taken under a lock.
-            let mut candidates = exact.map_or_else(Vec::new, |exact| exact.at(range, |_| true));
+            let mut candidates =
+                exact.map_or_else(Vec::new, |exact| exact.at(range, access, |_| true));
             candidates.extend(self.table.lock().covering(range));
             candidates.into_iter().find_map(check)
         })

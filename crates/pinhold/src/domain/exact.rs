@@ -5,13 +5,14 @@
 //! address table's rules: they may miss a region, and check what they find.
 
 use std::ops::Range;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use super::region::Region;
 use super::table::{ChainNodes, Link, PATIENCE};
+use crate::Access;
 use crate::memory::intervals::Intervals;
 use crate::sys::sync::{Padded, lock};
 
@@ -35,12 +36,44 @@ struct ExactStorage {
     by_address: Intervals<&'static Region>,
 }
 
-/// Fibonacci hashing, in two rounds.
-fn bucket<'a>(buckets: &'a [Link], range: &Range<usize>) -> &'a Link {
+/// An index below `buckets`, by Fibonacci hashing in two rounds.
+#[inline(always)]
+fn index(buckets: usize, range: &Range<usize>, access: Access) -> usize {
     const GOLDEN: usize = 0x9E37_79B9_7F4A_7C15;
-    let start = range.start.wrapping_mul(GOLDEN);
-    let hash = (start ^ start >> 32 ^ range.len()).wrapping_mul(GOLDEN);
-    &buckets[hash >> (usize::BITS - buckets.len().ilog2())]
+    let start = (range.start ^ usize::from(access.0)).wrapping_mul(GOLDEN);
+    let hash = (start >> 32 ^ range.end.wrapping_sub(range.start)).wrapping_mul(GOLDEN);
+    (hash >> 32).wrapping_mul(buckets) >> 32
+}
+
+fn bucket<'a>(buckets: &'a [Link], range: &Range<usize>, access: Access) -> &'a Link {
+    &buckets[index(buckets.len(), range, access)]
+}
+
+fn bucket_of<'a>(buckets: &'a [Link], region: &Region) -> &'a Link {
+    bucket(buckets, &region.range(), region.access())
+}
+
+/// One level of an [`ExactRegions`], which it does not keep alive. Once the table has grown, the
+/// view finds nothing.
+#[derive(Clone, Copy)]
+pub(crate) struct ExactView(NonNull<[Link]>);
+
+impl ExactView {
+    /// The hot path: the newest region that seems to be `range`. The caller checks it.
+    ///
+    /// # Safety
+    ///
+    /// The table lives.
+    #[inline(always)]
+    pub(crate) unsafe fn first(
+        self,
+        range: &Range<usize>,
+        access: Access,
+    ) -> Option<&'static Region> {
+        // SAFETY: a level lives as long as its table, and the index is below its length.
+        let bucket = unsafe { self.0.as_ref().get_unchecked(index(self.0.len(), range, access)) };
+        bucket.find(|region| region.is_at(range))
+    }
 }
 
 impl ExactRegions {
@@ -49,23 +82,35 @@ impl ExactRegions {
         self.levels[level].get_or_init(new)
     }
 
-    fn chain(&self, range: &Range<usize>) -> impl Iterator<Item = &'static Region> {
-        let buckets = self.levels[self.level.load(Relaxed)].get();
-        buckets.map(|buckets| bucket(buckets, range)).into_iter().flat_map(Link::regions)
+    pub(crate) fn view(&self) -> ExactView {
+        ExactView(self.buckets(self.level.load(Relaxed)).into())
     }
 
-    /// Regions that seem to be `range`, without the lock. Some may be missing.
+    fn chain(&self, range: &Range<usize>, access: Access) -> impl Iterator<Item = &'static Region> {
+        bucket(self.buckets(self.level.load(Relaxed)), range, access).regions()
+    }
+
+    /// Regions that seem to be `range`, without the lock. Some may be missing, and some may have
+    /// other rights than `access`.
     pub(super) fn seemingly_at(
         &self,
         range: &Range<usize>,
+        access: Access,
     ) -> impl Iterator<Item = &'static Region> {
-        self.chain(range).take(PATIENCE).filter(|region| region.range() == *range)
+        self.chain(range, access).take(PATIENCE).filter(|region| region.is_at(range))
     }
 
-    /// Every region that is `range`, and that `pick` picks while it is certain to be listed.
-    pub(crate) fn at(&self, range: &Range<usize>, pick: impl Fn(&Region) -> bool) -> Regions {
+    /// Every region that has exactly `range` and `access`, and that `pick` picks while it is
+    /// certain to be listed.
+    pub(crate) fn at(
+        &self,
+        range: &Range<usize>,
+        access: Access,
+        pick: impl Fn(&Region) -> bool,
+    ) -> Regions {
         let _locked = lock(&self.storage);
-        self.chain(range).filter(|region| region.range() == *range && pick(region)).collect()
+        let is_same = |region: &Region| region.is_at(range) && region.access() == access;
+        self.chain(range, access).filter(|region| is_same(region) && pick(region)).collect()
     }
 
     /// The same, for the regions that overlap `range`.
@@ -85,13 +130,13 @@ impl ExactRegions {
         let mut buckets = self.buckets(level);
         if by_address.len() >= buckets.len() / 2 && level + 1 < self.levels.len() {
             let (old, new) = (buckets, self.buckets(level + 1));
-            by_address.values().for_each(|&it| nodes.link(bucket(new, &it.range()), it));
+            by_address.values().for_each(|&it| nodes.link(bucket_of(new, it), it));
             self.level.store(level + 1, Relaxed);
-            by_address.values().for_each(|&it| nodes.unlink(bucket(old, &it.range()), it));
+            by_address.values().for_each(|&it| nodes.unlink(bucket_of(old, it), it));
             buckets = new;
         }
         region.life.open();
-        nodes.link(bucket(buckets, &region.range()), region);
+        nodes.link(bucket_of(buckets, region), region);
         by_address.insert(&region.range(), region);
     }
 
@@ -99,7 +144,7 @@ impl ExactRegions {
     pub(super) fn remove(&self, region: &'static Region) {
         let ExactStorage { nodes, by_address } = &mut *lock(&self.storage);
         region.life.close();
-        nodes.unlink(bucket(self.buckets(self.level.load(Relaxed)), &region.range()), region);
+        nodes.unlink(bucket_of(self.buckets(self.level.load(Relaxed)), region), region);
         by_address.remove(&region.range(), |&other| ptr::eq(other, region));
     }
 

@@ -21,6 +21,7 @@ pub(crate) use self::core::{DomainCore, checked_range};
 pub use budget::Budget;
 pub(crate) use budget::{Account, Need, Order, Tenant};
 pub(crate) use device::{Device, PinRequest, Pinned};
+pub(crate) use exact::ExactView;
 pub use handle::{Domain, DomainBuilder, DomainStats};
 pub use hold::Hold;
 pub use in_flight::{InFlight, Lent};

@@ -22,8 +22,12 @@ use crate::sys::sync::{atomic, lock};
 use crate::witness::{Seal, Uncached, Witness};
 use crate::{Access, Result};
 
-/// The region needs more than the hot path checks: a probe of the kernel, or an exact range.
+/// The region's witness has no seal, so a hit must ask the kernel or a driver.
 pub(super) const SLOW: u64 = FIRST_OWN_FLAG;
+/// The region is an entry with remote access, so it serves only requests for its very rights.
+pub(super) const STRICT: u64 = FIRST_OWN_FLAG << 1;
+/// The region also serves only requests for its very range.
+pub(super) const EXACT: u64 = FIRST_OWN_FLAG << 2;
 const ACCESS_SHIFT: u32 = 8;
 
 /// `access` as it stands among the flags of a region's [`Life`].
@@ -31,6 +35,8 @@ const ACCESS_SHIFT: u32 = 8;
 pub(super) const fn access_flags(access: Access) -> u64 {
     (access.0 as u64) << ACCESS_SHIFT
 }
+
+pub(super) const ALL_RIGHTS: u64 = access_flags(Access(u8::MAX));
 
 /// All that a hit reads, in one cache line. Its address is below 2^48, as `mmap`'s are.
 ///
@@ -169,10 +175,13 @@ impl Region {
     pub(super) fn begin(body: Body, scope: u64) -> &'static Self {
         let region = Self::take_spare();
         let Pinned { start, len, access, .. } = body.pinned;
-        let (flags, seal) = match body.witness.as_ref() {
-            Some(&Witness::Tracked(seal)) if !access.is_remote() => (0, seal),
+        let (mut flags, seal) = match body.witness.as_ref() {
+            Some(&Witness::Tracked(seal)) => (0, seal),
             witness => (witness.map_or(0, |_| SLOW), Seal { word: &region.seal_value, value: 0 }),
         };
+        if body.witness.is_some() && access.is_remote() {
+            flags |= if body.is_exact { STRICT | EXACT } else { STRICT };
+        }
         region.start.store(start.as_ptr(), Relaxed);
         region.end.store(start.addr().get() + len, Relaxed);
         region.scope.store(scope, Relaxed);
@@ -200,6 +209,11 @@ impl Region {
     pub(crate) fn covers(&self, range: &Range<usize>) -> bool {
         // One load after the other, so that a hit from C has the registers that it needs.
         self.start().addr() <= range.start && range.end <= self.end.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_at(&self, range: &Range<usize>) -> bool {
+        self.start().addr() == range.start && range.end == self.end.load(Relaxed)
     }
 
     pub(crate) fn overlaps(&self, range: &Range<usize>) -> bool {

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use super::device::{Device, Pinned};
-use super::region::{Body, Region, SLOW, access_flags};
+use super::region::{ALL_RIGHTS, Body, EXACT, Region, SLOW, STRICT, access_flags};
 use crate::memory::hazard::{HazardPointer, HazardRecord, LIVE, Life, READY, Scan};
 use crate::memory::recency::Resident;
 use crate::sys::out_of_line;
@@ -129,6 +129,7 @@ pub(crate) struct RawHold {
 
 impl RawHold {
     /// Keeps `region` if it is live, and marks it as recently used. `record` is the caller's own.
+    #[inline]
     pub(super) fn new(
         region: &'static Region,
         record: Option<&'static HazardRecord>,
@@ -141,6 +142,12 @@ impl RawHold {
         hazard.protect_and_mark(&region.life).then_some(held)
     }
 
+    /// Marks `region` as used, as a first hit must, so that the hot path's check can accept it.
+    #[inline]
+    pub(crate) fn mark(region: &'static Region, record: &'static HazardRecord) {
+        drop(Self::new(region, Some(record)));
+    }
+
     /// The hot path: keeps `region` through the free `hazard`, and succeeds if the region serves
     /// `access` to `range` with no further check. The caller still checks the region's scope. The
     /// hold in the error is only to be dropped.
@@ -151,7 +158,21 @@ impl RawHold {
         range: &Range<usize>,
         access: Access,
     ) -> Result<Self, Self> {
-        Self::hit_unless(SLOW, region, hazard, range, access)
+        // The region is not kept yet, so its flag is only a hint. Either check is right by itself.
+        let is_strict = access.is_remote() && region.life.load() & STRICT != 0;
+        let refused = if is_strict { SLOW | EXACT | ALL_RIGHTS } else { SLOW | STRICT };
+        Self::hit_unless(refused, region, hazard, access, || region.covers(range))
+    }
+
+    /// The same, for a region that has exactly `range` and `access`.
+    #[inline(always)]
+    pub(crate) fn hit_exact(
+        region: &'static Region,
+        hazard: &'static HazardPointer,
+        range: &Range<usize>,
+        access: Access,
+    ) -> Result<Self, Self> {
+        Self::hit_unless(SLOW | ALL_RIGHTS, region, hazard, access, || region.is_at(range))
     }
 
     /// The same for local `access`, but a watched region serves too, and none with remote access
@@ -168,30 +189,31 @@ impl RawHold {
                 & !Access::LOCAL_WRITE.0,
         );
         debug_assert!(!access.is_remote());
-        Self::hit_unless(access_flags(REMOTE), region, hazard, range, access)
+        Self::hit_unless(access_flags(REMOTE), region, hazard, access, || region.covers(range))
     }
 
-    /// A region that has one of the flags in `refused` does not serve.
+    /// A region that has one of the flags in `refused`, beyond the rights that were asked for, does
+    /// not serve.
     #[inline(always)]
     fn hit_unless(
         refused: u64,
         region: &'static Region,
         hazard: &'static HazardPointer,
-        range: &Range<usize>,
         access: Access,
+        has_the_bytes: impl FnOnce() -> bool,
     ) -> Result<Self, Self> {
         let wanted = READY | access_flags(access);
         let looked_at = wanted | refused | access_flags(Access::RELAXED_ORDERING);
         let word = hazard.protect(&region.life);
         let held = Self { region, hazard: Some(hazard) };
         let serves = word & looked_at == wanted
-            && region.covers(range)
+            && has_the_bytes()
             // SAFETY: the word says that the region is live, and the hazard pointer keeps it so.
             && unsafe { region.seal() }.is_intact();
         if serves { Ok(held) } else { Err(held) }
     }
 
-    /// Whether the region needs more checks than [`RawHold::hit`] makes.
+    /// Whether the region has a witness that [`RawHold::hit`] cannot ask.
     #[inline(always)]
     pub(crate) fn is_slow(&self) -> bool {
         self.life.load() & SLOW != 0

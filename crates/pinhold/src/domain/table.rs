@@ -17,6 +17,7 @@ use std::{io, iter, ptr};
 
 use super::region::Region;
 use crate::sys::map::Mapping;
+use crate::sys::out_of_line;
 use crate::sys::sync::lock;
 
 const GRAIN_BITS: u32 = 12;
@@ -57,6 +58,29 @@ impl Link {
     fn node(&self, value: *mut ()) -> Option<&ChainNode> {
         // SAFETY: a tagged link points to a node, and nodes live as long as the table of `self`.
         is_node(value).then(|| unsafe { &*value.map_addr(|addr| addr - 1).cast() })
+    }
+
+    /// The first region that `pick` picks, without the lock. It is laid out for a chain of one.
+    #[inline(always)]
+    pub(super) fn find(&self, pick: impl Fn(&Region) -> bool) -> Option<&'static Region> {
+        // SAFETY: an untagged link is null or points to a region, and those are never freed.
+        let picked =
+            |link: *mut ()| unsafe { link.cast::<Region>().as_ref() }.filter(|it| pick(it));
+        let mut value = self.get();
+        if is_node(value) {
+            out_of_line();
+            for _ in 0..PATIENCE {
+                let Some(node) = self.node(value) else { break };
+                if let Some(region) = picked(node.region.get()) {
+                    return Some(region);
+                }
+                value = node.next.get();
+            }
+            if is_node(value) {
+                return None;
+            }
+        }
+        picked(value)
     }
 
     #[inline(always)]
@@ -195,7 +219,7 @@ impl AddressTable {
     #[inline]
     pub(crate) fn first_covering(&self, range: &Range<usize>) -> Option<&'static Region> {
         let (fine, whole) = self.chains(range);
-        let first = |link: &Link| link.regions().take(PATIENCE).find(|r| r.covers(range));
+        let first = |link: &Link| link.find(|region| region.covers(range));
         fine.and_then(first).or_else(|| first(whole))
     }
 

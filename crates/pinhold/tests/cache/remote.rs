@@ -1,5 +1,6 @@
 //! Remote access: only on request, exact to the byte, and revoked for certain.
 
+use std::collections::HashMap;
 use std::io;
 
 use pinhold::registrar::Both;
@@ -30,6 +31,45 @@ fn a_remote_region_is_exact_and_serves_only_the_same_request() {
     let both = Access::REMOTE_READ | Access::REMOTE_WRITE;
     assert_eq!(grant(&cache, bytes, both).access(), both);
     assert_eq!(grant(&cache, bytes, Access::REMOTE_READ).key().id, key.id);
+}
+
+/// Each request is made often enough to reach the hot path, which must refuse the others' regions.
+#[test]
+fn a_repeated_request_never_gets_the_region_of_other_rights_or_another_cache() {
+    let (read, write) = (Access::REMOTE_READ, Access::REMOTE_WRITE);
+    let all = [read | write, read | Access::RELAXED_ORDERING, write, read, Access::LOCAL_READ];
+    for whole_blocks in [false, true] {
+        let (memory, fake) = (Pages::tracked(4), Fake::new());
+        let domain = fake.domain(1 << 30);
+        // SAFETY: the fake has no peers.
+        let build =
+            |()| unsafe { Cache::builder(&domain).whole_blocks_remote(whole_blocks) }.build();
+        let caches = [(); 2].map(build).map(Result::unwrap);
+        let mut ids = HashMap::new();
+        for _ in 0..3 {
+            for (number, cache) in caches.iter().enumerate() {
+                for access in all.into_iter().flat_map(|access| [access; 3]) {
+                    let hold = grant(cache, &memory[100..5000], access);
+                    assert_eq!(hold.access(), access);
+                    let id = hold.key().id;
+                    assert_eq!(*ids.entry((number, access)).or_insert(id), id);
+                }
+            }
+        }
+        assert_eq!(fake.live().len(), 2 * all.len());
+    }
+}
+
+#[test]
+fn a_remote_hit_ends_with_its_memory() {
+    let (mut memory, (_, cache)) = (Pages::tracked(1), fake_cache());
+    let mut last = None;
+    for _ in 0..100 {
+        let ids = [(); 3].map(|()| grant(&cache, &memory, Access::REMOTE_READ).key().id);
+        assert_eq!(ids, [ids[0]; 3]);
+        assert_ne!(last.replace(ids[0]), Some(ids[0]));
+        memory.track();
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 
-use pinhold::{Arena, Cache, Pool};
+use pinhold::{Access, Arena, Cache, Pool};
 use pinhold_testkit::{Fake, alone};
 
 use crate::trace::lines_written;
@@ -78,6 +78,12 @@ fn cache() {
             black_box(holds[0].key());
         };
         assert_eq!(verdict(hit), Verdict::Clean);
+        let remote_hit = || {
+            let rights = [Access::REMOTE_READ, Access::REMOTE_WRITE];
+            // SAFETY: the bytes outlive the holds, and the fake has no peers.
+            black_box(rights.map(|it| unsafe { cache.get_raw(small.as_ptr(), 100, it) }.unwrap()));
+        };
+        assert_eq!(verdict(remote_hit), Verdict::Clean);
     });
 }
 
