@@ -183,12 +183,14 @@ impl LockedEntries<'_> {
 
     /// Takes entries that have left the clock out of the table.
     fn retire(&mut self, shares: impl IntoIterator<Item = Share>, why: Exit) {
+        let before = self.leaving.len();
         for share in shares {
             self.entries.domain.unlist(&share);
             self.list.pieces.remove(&share);
-            self.entries.counts.exits[why as usize].fetch_add(1, Relaxed);
             self.leaving.push(share);
         }
+        let left = self.leaving.len() - before;
+        self.entries.counts.exits[why as usize].fetch_add(left as u64, Relaxed);
         self.publish_totals();
     }
 

@@ -6,10 +6,10 @@
 
 use std::cell::Cell;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::Mutex;
+use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{mem, ptr};
+use std::sync::{Mutex, PoisonError};
 
 use super::background::with_helpers;
 use super::callback::Deputies;
@@ -60,7 +60,7 @@ pub(crate) fn inside_registrar<T>(budget: usize, registrar: usize, call: impl Fn
     if frame.has_edges.load(Relaxed) {
         lock(EDGES.get()).retain(|edge| edge.frame != (&raw const frame).addr());
     }
-    let postponed = mem::take(&mut *lock(&frame.postponed));
+    let postponed = frame.postponed.into_inner().unwrap_or_else(PoisonError::into_inner);
     postponed.into_iter().for_each(outside_registrars);
     result
 }
