@@ -57,22 +57,19 @@ const ACCESS_FLAGS: [Access; 5] = [
     Access::RELAXED_ORDERING,
 ];
 
-#[inline(always)]
-pub(crate) fn access(bits: u32) -> Outcome<Access> {
-    known_access(bits).ok_or_else(|| unknown_flags(bits.into(), "access"))
-}
+/// Every set of flags, by its bits.
+pub(crate) const ACCESSES: [Access; 1 << ACCESS_FLAGS.len()] = {
+    let (mut all, mut bits) = ([Access::LOCAL_READ; 1 << ACCESS_FLAGS.len()], 1usize);
+    while bits < all.len() {
+        all[bits] = all[bits & (bits - 1)].union(ACCESS_FLAGS[bits.trailing_zeros() as usize]);
+        bits += 1;
+    }
+    all
+};
 
 #[inline(always)]
-pub(crate) fn known_access(bits: u32) -> Option<Access> {
-    static ALL: [Access; 1 << ACCESS_FLAGS.len()] = {
-        let (mut all, mut bits) = ([Access::LOCAL_READ; 1 << ACCESS_FLAGS.len()], 1usize);
-        while bits < all.len() {
-            all[bits] = all[bits & (bits - 1)].union(ACCESS_FLAGS[bits.trailing_zeros() as usize]);
-            bits += 1;
-        }
-        all
-    };
-    ALL.get(bits as usize).copied()
+pub(crate) fn access(bits: u32) -> Outcome<Access> {
+    ACCESSES.get(bits as usize).copied().ok_or_else(|| unknown_flags(bits.into(), "access"))
 }
 
 pub(crate) fn access_bits(access: Access) -> u32 {

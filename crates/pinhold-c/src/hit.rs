@@ -4,14 +4,14 @@ use std::mem::MaybeUninit;
 
 use pinhold::Access;
 
-use crate::arguments::{self, Out, required};
+use crate::arguments::{self, ACCESSES, Out, required};
 use crate::cache::Cache;
 use crate::carrier::Carrier;
 use crate::domain::Hold;
 use crate::ordering::is_watched;
 use crate::status::{Status, destroy, guard};
 
-/// A local hit calls nothing and cannot panic, so it saves no registers. All else is a jump away.
+/// A hit calls nothing and cannot panic, so it saves no registers. All else is a jump away.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pinhold_cache_get(
     cache: Option<&Cache>,
@@ -25,44 +25,39 @@ unsafe extern "C" fn pinhold_cache_get(
         match access {
             _ if is_watched() => get_in_full(cache, start, len, access, hold),
             0 => try_hit(cache, start, len, (0, Access::LOCAL_READ), hold),
-            _ => get_with_rights(cache, start, len, access, hold),
+            _ => get_for(access)(cache, start, len, access, hold),
         }
     }
 }
 
-/// This is a function of its own, so that each kind of hit runs straight through.
-#[inline(never)]
-unsafe extern "C" fn get_with_rights(
-    cache: Option<&Cache>,
-    start: *const u8,
-    len: usize,
-    access: u32,
-    hold: Out<'_, Carrier<Hold>>,
-) -> Status {
-    // SAFETY: the caller keeps the cache's contract.
-    unsafe {
-        match access {
-            1 => try_hit(cache, start, len, (1, Access::LOCAL_WRITE), hold),
-            _ => get_with_any_rights(cache, start, len, access, hold),
-        }
-    }
+/// It is marked cold only so that a hit for local reading takes no jump.
+#[cold]
+#[inline(always)]
+fn get_for(access: u32) -> Get {
+    WITH_RIGHTS.get(access as usize).copied().unwrap_or(get_in_full)
 }
 
-#[inline(never)]
-unsafe extern "C" fn get_with_any_rights(
+type Get =
+    unsafe extern "C" fn(Option<&Cache>, *const u8, usize, u32, Out<'_, Carrier<Hold>>) -> Status;
+
+macro_rules! for_each_access {
+    ($($bits:literal)*) => { [$(get_with_rights::<$bits>),*] };
+}
+
+static WITH_RIGHTS: [Get; ACCESSES.len()] = for_each_access!(
+    0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31
+);
+
+/// Each set of rights has a function of its own, so that each kind of hit runs straight through.
+unsafe extern "C" fn get_with_rights<const BITS: u32>(
     cache: Option<&Cache>,
     start: *const u8,
     len: usize,
-    bits: u32,
+    _: u32,
     hold: Out<'_, Carrier<Hold>>,
 ) -> Status {
     // SAFETY: the caller keeps the cache's contract.
-    unsafe {
-        match arguments::known_access(bits) {
-            Some(access) => try_hit(cache, start, len, (bits, access), hold),
-            None => get_in_full(cache, start, len, bits, hold),
-        }
-    }
+    unsafe { try_hit(cache, start, len, (BITS, const { ACCESSES[BITS as usize] }), hold) }
 }
 
 #[inline(always)]

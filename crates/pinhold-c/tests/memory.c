@@ -93,6 +93,32 @@ static void a_pool_works_by_address_and_checks_it(void) {
     pinhold_domain_destroy(domain);
 }
 
+static void each_set_of_remote_rights_hits_its_own_region(void) {
+    pinhold_domain *domain = counting_domain(&counts, 0);
+    pinhold_cache *cache;
+    OK(pinhold_cache_create(domain, NULL, &cache));
+    char *memory = map(NULL, MIB, PRIVATE);
+    pinhold_range range;
+    OK(pinhold_track(memory, MIB, &range));
+    const uint32_t writes = PINHOLD_REMOTE_WRITE | PINHOLD_REMOTE_ATOMIC;
+    uint32_t rights_of[33] = {0};
+    for (int round = 0; round < 3; round++) {
+        for (uint32_t access = 0; access < 32; access++) {
+            if (!(access & (PINHOLD_REMOTE_READ | writes))) continue;
+            pinhold_hold hold;
+            OK(pinhold_cache_get(cache, memory, 100, access, &hold));
+            if (!rights_of[hold.key->lkey]) rights_of[hold.key->lkey] = counts.access;
+            uint32_t implied = access & writes ? PINHOLD_LOCAL_WRITE : 0;
+            CHECK(rights_of[hold.key->lkey] == (access | implied));
+            OK(pinhold_hold_release(&hold));
+        }
+        CHECK(counts.registered == 16);
+    }
+    pinhold_cache_destroy(cache);
+    OK(pinhold_untrack(&range));
+    pinhold_domain_destroy(domain);
+}
+
 static void a_tracked_range_hits_until_it_is_untracked(void) {
     pinhold_domain *domain = counting_domain(&counts, 0);
     pinhold_cache_options options = {.struct_size = sizeof options, .max_regions = 1};
@@ -252,6 +278,7 @@ int main(void) {
         CASE(a_buffer_outlives_its_pool_and_its_domain),
         CASE(a_pool_keeps_to_its_classes),
         CASE(a_pool_works_by_address_and_checks_it),
+        CASE(each_set_of_remote_rights_hits_its_own_region),
         CASE(a_tracked_range_hits_until_it_is_untracked),
         CASE(registered_and_adopted_memory_has_its_key),
         CASE(a_registrars_limits_and_failures_count),

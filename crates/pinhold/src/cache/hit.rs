@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::domain::{AddressTableView, DomainCore, ExactView, RawHold, Region};
 use crate::memory::hazard::{HazardPointer, HazardRecord};
 use crate::memory::per_thread::{Current, Row, ThreadTable};
+use crate::sys::out_of_line;
 use crate::sys::sync::Padded;
 use crate::witness::{Probe, Witness};
 use crate::{Access, Error, Result};
@@ -101,6 +102,9 @@ impl Shortcut {
         let record = unsafe { self.records.as_ref().get(Current::get()).ok_or(None)?.as_ref() };
         if let Some(region) = record.exact(range, access) {
             return record.hit(|hazard| RawHold::hit_exact(region, hazard, range, access));
+        }
+        if access.is_remote() {
+            out_of_line();
         }
         // SAFETY: the `HitPath` keeps the table.
         let region = unsafe { self.table.only(range) }.ok_or(None)?;
