@@ -16,6 +16,7 @@ use crate::metrics::{Label, Naming};
 use crate::registrar::Typed;
 use crate::runtime::background;
 use crate::sys::page_size;
+use crate::witness::Monitor;
 use crate::{Access, ByteSize, Domain, Error, ErrorKind, Hold, Registrar, Rejected, Result};
 
 /// Registrations of the caller's own memory, which all threads share. Clones are the same cache.
@@ -256,6 +257,7 @@ impl<R: Registrar> Cache<R> {
     ///
     /// It locks and allocates. Inside an allocator, drop a [`TrackedRange`](crate::TrackedRange).
     pub fn invalidate(&self, range: Range<*const u8>) -> Result<()> {
+        Monitor::distrust(&(range.start.addr()..range.end.addr()));
         self.remove(range, |_| true).map(drop)
     }
 
@@ -293,6 +295,7 @@ impl<R: Registrar> Cache<R> {
     /// Drops every entry. Those that are held stay valid, and end with their last hold.
     pub fn flush(&self) -> Result<()> {
         self.core.entries.domain.device.check_process()?;
+        Monitor::distrust(&(0..usize::MAX));
         self.core.entries.flush();
         Ok(())
     }

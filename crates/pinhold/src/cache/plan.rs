@@ -31,7 +31,7 @@ pub(super) fn makes_needless(new: &Share, old: &Share) -> bool {
 pub(super) fn best_witness(
     entries: &Entries,
     miss: &Miss,
-    probe: &mut Probe,
+    probe: &Probe,
 ) -> Result<(Witness, Range<usize>), Uncached> {
     let limits = &entries.domain.device.limits;
     if !limits.may_cache {

@@ -10,6 +10,7 @@ mod reports;
 mod seal;
 mod tracker;
 mod uncached;
+mod watched;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -10,6 +10,7 @@ use super::log::ENDINGS;
 use super::ranges::ADDRESS_LIMIT;
 use super::reports::Reports;
 use super::uncached::Uncached;
+use super::watched::WatchedMappings;
 use crate::memory::mappings::{self, Step};
 use crate::memory::remaps;
 use crate::runtime::background;
@@ -40,6 +41,7 @@ impl Probe {
 pub(crate) struct Monitor {
     events: Userfaultfd,
     maps: Maps,
+    watched: WatchedMappings,
     pub(crate) reports: Reports,
     /// The program has closed the userfaultfd. Relaxed: it only saves calls that would fail.
     lost: AtomicBool,
@@ -101,7 +103,8 @@ impl Monitor {
             return Err(io::Error::other("its reports can be relied on only from Linux 5.15"));
         }
         let (events, maps) = (Userfaultfd::open()?, Maps::open()?);
-        let new = Self { events, maps, reports: Reports::new(), lost: AtomicBool::new(false) };
+        let (watched, reports) = (WatchedMappings::default(), Reports::new());
+        let new = Self { events, maps, watched, reports, lost: AtomicBool::new(false) };
         // The thread fills the cell, with no allocation, once it has left the code that allocates.
         let new = Arc::new((new, OnceLock::new()));
         let for_thread = new.clone();
@@ -151,7 +154,7 @@ impl Monitor {
     /// watched in part. The caller keeps `range` itself mapped meanwhile.
     ///
     /// Returns the position in the log from which events are for this memory.
-    pub(crate) fn watch(&self, range: &Range<usize>, probe: &mut Probe) -> Result<u64, Uncached> {
+    pub(crate) fn watch(&self, range: &Range<usize>, probe: &Probe) -> Result<u64, Uncached> {
         if self.lost.load(Relaxed) || !self.events.0.is_still_ours() {
             if !self.lost.swap(true, Relaxed) {
                 say!(
@@ -162,8 +165,17 @@ impl Monitor {
             }
             return Err(Uncached::NoUserfaultfd);
         }
-        if !probe.is_clear(self) {
+        // A new entry needs no probe: an earlier change that is logged late only ends it early.
+        // Waiting for the monitor's round prevents that for calls that have returned.
+        if !probe.0.unwrap_or_else(|| self.reports.settle(|| true)) {
             return Err(Uncached::Unsettled);
+        }
+        let (log, head) = (&self.reports.log, self.reports.log.head());
+        // The kernel is still asked, since it reports neither `mprotect` nor `shmat`.
+        if let Some(watched) = self.watched.around(range, log, head)
+            && self.private_mapping_of(range) == Some(watched)
+        {
+            return Ok(head);
         }
         if !mappings::allows(Step::Watch) {
             return Err(Uncached::WatchRefused);
@@ -173,9 +185,28 @@ impl Monitor {
             let whole = mappings::private_anonymous(&self.maps, range)
                 .filter(|_| range.end <= ADDRESS_LIMIT);
             if self.events.watch(&whole.ok_or(Uncached::NotPrivate)?).is_ok() {
-                return Ok(self.reports.log.head());
+                let head = log.head();
+                // The rest may have had holes by then. But `range` is watched now, and so is all
+                // of the one mapping that it is found in afterwards.
+                if let Some(mapping) = self.private_mapping_of(range) {
+                    self.watched.remember(mapping, head);
+                }
+                return Ok(head);
             }
         }
         Err(Uncached::WatchRefused)
+    }
+
+    /// The private anonymous mapping that has all of `range`. Before Linux 6.11 it finds none.
+    fn private_mapping_of(&self, range: &Range<usize>) -> Option<Range<usize>> {
+        let vma = self.maps.query(range.start).ok()?;
+        (vma.private_anonymous && range.end <= vma.range.end).then_some(vma.range)
+    }
+
+    /// Has the next miss in `range` watch its mapping anew, after a change that was not reported.
+    pub(crate) fn distrust(range: &Range<usize>) {
+        if let Some(monitor) = Self::running() {
+            monitor.watched.forget(range);
+        }
     }
 }

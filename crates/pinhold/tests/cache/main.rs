@@ -14,6 +14,7 @@ mod many;
 mod model;
 mod race;
 mod remote;
+mod rewatch;
 mod stale;
 mod support;
 mod threads;

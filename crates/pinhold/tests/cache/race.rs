@@ -4,13 +4,12 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
-use std::{mem, ptr, slice, thread};
+use std::{ptr, slice, thread};
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use pinhold::Registrar;
 use pinhold_testkit::{alone, refuse_system_calls};
 
-use crate::support::{PRIVATE, Pages, Rig, can_watch, page};
+use crate::support::{PRIVATE, Pages, Rig, answer_ioctl, can_watch, page};
 
 /// Runs the race until `enough` says so, given the rounds so far and how many were stale.
 fn race<R: Registrar>(rig: &mut Rig<R>, enough: impl Fn(usize, usize) -> bool) -> usize {
@@ -57,18 +56,7 @@ fn race<R: Registrar>(rig: &mut Rig<R>, enough: impl Fn(usize, usize) -> bool) -
 
 /// Makes the kernel answer every probe with `EINVAL`, which means "clear", as if there were none.
 fn take_the_probe_out() {
-    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
-    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
-    let write_protect = libc::_IOWR::<[u64; 3]>(0xAA, 0x06) as u32;
-    let mut steps = [
-        load(mem::offset_of!(libc::seccomp_data, nr)),
-        step(BPF_JMP | BPF_JEQ, libc::SYS_ioctl as u32, 3),
-        load(mem::offset_of!(libc::seccomp_data, args) + 8),
-        step(BPF_JMP | BPF_JEQ, write_protect, 1),
-        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    pinhold_testkit::install_filter(&mut steps);
+    answer_ioctl(libc::_IOWR::<[u64; 3]>(0xAA, 0x06), libc::EINVAL);
 }
 
 fn with_and_without_the_probe<R: Registrar>(new_rig: fn() -> Option<Rig<R>>, rounds: usize) {

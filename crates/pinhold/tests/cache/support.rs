@@ -1,12 +1,13 @@
 //! Memory of each kind, and caches on fake and real devices.
 
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fs, slice};
 
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
 use pinhold::registrar::{Uring, Verbs};
 use pinhold::{Cache, Domain, Registrar, TrackedRange};
 use pinhold_loopback::{Loopback, RingLoopback, VerbsLoopback};
@@ -131,6 +132,21 @@ pub fn open_userfaultfd() -> RawFd {
         assert_eq!(libc::ioctl(fd, libc::_IOWR::<[u64; 3]>(0xAA, 0x3F), &raw mut api), 0);
         fd
     }
+}
+
+/// Makes the kernel answer that request with that error. The process must be a child or alone.
+pub fn answer_ioctl(request: libc::Ioctl, errno: libc::c_int) {
+    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
+    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
+    let mut steps = [
+        load(mem::offset_of!(libc::seccomp_data, nr)),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_ioctl as u32, 3),
+        load(mem::offset_of!(libc::seccomp_data, args) + 8),
+        step(BPF_JMP | BPF_JEQ, request as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | errno as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    pinhold_testkit::install_filter(&mut steps);
 }
 
 /// Fills `bytes` with copies of an 8-byte stamp that no earlier call has used.
