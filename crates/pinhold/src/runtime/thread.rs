@@ -45,8 +45,8 @@ thread_local! {
 impl Current {
     #[inline(always)]
     pub(crate) fn get() -> Self {
-        let [index, row] = load();
-        Self { index, row }
+        // Two loads take fewer instructions than splitting one word.
+        Self { index: load::<0>(), row: load::<1>() }
     }
 
     /// The thread's index, or 0.

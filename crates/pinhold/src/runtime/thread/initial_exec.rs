@@ -18,11 +18,6 @@ global_asm!(
     ".popsection",
 );
 
-#[inline(always)]
-pub(super) fn load() -> [u32; 2] {
-    [load_at::<0>(), load_at::<4>()]
-}
-
 /// The distance of the variable from the thread pointer.
 #[inline(always)]
 fn distance() -> usize {
@@ -39,7 +34,8 @@ fn distance() -> usize {
 }
 
 #[inline(always)]
-fn load_at<const OFFSET: usize>() -> u32 {
+pub(super) fn load<const WHICH: usize>() -> u32 {
+    const { assert!(WHICH < 2) };
     let number: u64;
     // SAFETY: it reads half of the calling thread's copy of the variable, and clears the upper half
     // of the register.
@@ -48,7 +44,7 @@ fn load_at<const OFFSET: usize>() -> u32 {
             "mov {0:e}, dword ptr fs:[{1} + {2}]",
             lateout(reg) number,
             in(reg) distance(),
-            const OFFSET,
+            const WHICH * 4,
             options(pure, readonly, nostack, preserves_flags),
         );
         std::hint::assert_unchecked(number <= u32::MAX.into());

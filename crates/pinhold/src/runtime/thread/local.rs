@@ -3,13 +3,12 @@
 use std::cell::Cell;
 
 thread_local! {
-    // Loading them apart takes fewer instructions than splitting one word.
     static NUMBERS: [Cell<u32>; 2] = const { [Cell::new(0), Cell::new(0)] };
 }
 
 #[inline(always)]
-pub(super) fn load() -> [u32; 2] {
-    NUMBERS.with(|[first, second]| [first.get(), second.get()])
+pub(super) fn load<const WHICH: usize>() -> u32 {
+    NUMBERS.with(|numbers| numbers[WHICH].get())
 }
 
 pub(super) fn store(values: [u32; 2]) {
