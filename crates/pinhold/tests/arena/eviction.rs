@@ -38,7 +38,8 @@ fn the_least_recently_used_go_first() {
         // The order is approximate: the hand may pass a few old values, which go in its next lap.
         assert_eq!(present(&arena, hot..9 * hot), 0);
         assert!(present(&arena, hot..18 * hot) < room / 20);
-        assert_eq!(present(&arena, 24 * hot..30 * hot), 6 * hot);
+        // When the index grows, it may take a whole page of small values, however young.
+        assert!(6 * hot - present(&arena, 24 * hot..30 * hot) <= 6 * hot / 200);
         let stats = arena.stats().unwrap();
         assert!(stats.keys() as u64 > room / 10 * 9, "{} of {room}", stats.keys());
         assert_eq!(stats.evictions(), 30 * hot - stats.keys() as u64);
