@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
@@ -13,7 +14,7 @@ use super::plan::{best_witness, choose, makes_needless, whole_of};
 use super::reaper;
 use super::stats::Exit;
 use crate::domain::{PinRequest, Pinned, RawHold, RegionTerms, Share, checked_range};
-use crate::registrar::Allocations;
+use crate::registrar::{Allocations, Limits};
 use crate::runtime::callback::{Hush, say};
 use crate::runtime::fork::PerProcess;
 use crate::sys::map::Mapping;
@@ -31,6 +32,14 @@ fn page_for_empty_slices() -> Result<*const u8> {
         let _ = page.set((unsafe { TrackedRange::new(new.start(), new.len()) }.ok(), new));
     }
     Ok(page.get().expect("it was just set").1.start().as_ptr())
+}
+
+/// CUDA registers no byte twice, so its requests take the page's bytes in turn.
+fn byte_for_empty_slice(limits: Limits) -> Result<*const u8> {
+    /// Relaxed: the number only has to be new.
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    let offset = if limits.may_cache { 0 } else { NEXT.fetch_add(1, Relaxed) % page_size() };
+    Ok(page_for_empty_slices()?.wrapping_add(offset))
 }
 
 const NOT_REGISTERED: Error = Error::fixed(&(
@@ -119,7 +128,8 @@ impl CacheCore {
         if len == 0 && device.limits.gpu.is_some() {
             return Err(Error::invalid("cannot register 0 bytes of a GPU. Leave such a part out."));
         }
-        let (start, len) = if len == 0 { (page_for_empty_slices()?, 1) } else { (start, len) };
+        let (start, len) =
+            if len == 0 { (byte_for_empty_slice(device.limits)?, 1) } else { (start, len) };
         Ok((start, checked_range(start, len)?))
     }
 

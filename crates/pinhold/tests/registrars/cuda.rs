@@ -146,6 +146,15 @@ fn a_cache_is_never_in_the_way_of_the_programs_copies_and_registrations() {
 }
 
 #[test]
+fn empty_slices_can_be_held_together() {
+    with_fake(|fake| {
+        let cache = Cache::builder(&domain(8 * MIB)).build().unwrap();
+        assert_eq!(cache.get_many(&[&[], &[]]).unwrap().len(), 2);
+        assert_eq!(fake.get(c"REGISTERED"), 0);
+    });
+}
+
+#[test]
 fn an_entry_is_exactly_its_block_and_the_reaper_ends_it() {
     with_fake(|fake| {
         let (cache, all) = (Cache::builder(&caching_domain()).build().unwrap(), &*bytes(8));
