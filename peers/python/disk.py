@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -29,6 +30,8 @@ BATCH_SIZE = 64
 # What a side gets beyond the memory for its data, for its workers and its batches.
 ALLOWANCE = 256 << 20
 TURNS = 3
+
+warnings.filterwarnings("ignore", "The given buffer is not writable|This DataLoader will create")
 
 
 class Source:
@@ -92,9 +95,11 @@ def epoch(folder: Path, count: int, way: str, workers: int, most: int) -> tuple[
         kind = pinhold.DataLoader if way == "pinhold" else torch.utils.data.DataLoader
         dataset: Any = cached(folder, count) if way == "pinhold" else Source(folder, count, way)
         forked = {"persistent_workers": True, "multiprocessing_context": "fork"}
-        options = {"shuffle": True, "num_workers": workers, **(forked if workers else {})}
+        options = {"num_workers": workers, **(forked if workers else {})}
+        # The loader's own generator gives another order with persistent workers than without.
         order = torch.Generator().manual_seed(1)
-        loader: Any = kind(dataset, BATCH_SIZE, generator=order, **options)
+        sampler = torch.utils.data.RandomSampler(dataset, generator=order)
+        loader: Any = kind(dataset, BATCH_SIZE, sampler=sampler, **options)
         sum(map(touch_every_page, islice(loader, min(most, len(loader) // 3))))
         order.manual_seed(2)
         began = time.perf_counter()

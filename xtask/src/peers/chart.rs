@@ -5,19 +5,27 @@ use serde_json::Value;
 
 use super::table::rounded;
 
-/// A row's name, what pinhold does in it, and the peer.
+/// A row's name, what pinhold does in it, and the peer. The first [`JOBS`] are whole jobs.
 const BARS: &[[&str; 3]] = &[
-    ["pool/hpx/one-thread", "Pool, one thread", "HPX's design"],
-    ["pool/hpx/two-threads", "Pool, two threads", "HPX's design"],
-    ["pool/mimalloc/1KiB/singly", "Pool, 1 KiB", "mimalloc"],
-    ["cache/ucx-newest/hit/one-thread", "Cache hit, one thread", "UCX"],
-    ["cache/ucx-newest/hit/two-threads", "Cache hit, two threads", "UCX"],
+    ["python/loader/images-64/two-workers", "Images, two workers", "torch on a memmap"],
+    ["python/loader/images-64/no-workers", "Images, no workers", "torch on a memmap"],
+    ["python/loader/tokens-256/memmap", "Tokens", "torch on a memmap"],
+    ["python/hand-over/600KB/copied-in", "An array to another process", "multiprocessing"],
+    ["arena/iceoryx2/hand-over", "4 KiB to another process", "iceoryx2"],
+    ["pool/dpdk/one-thread/singly", "Pool", "DPDK's mempool"],
+    ["pool/dpdk/one-thread/bursts", "Pool, in bursts", "DPDK's mempool"],
+    ["c/ucx-newest/hit/one-thread", "Cache hit from C", "UCX"],
+    ["c/ucx-newest/hit/two-threads", "The same, two threads", "UCX"],
     ["cache/ucx-newest/hit/watched", "Cache hit, untracked memory", "UCX"],
-    ["arena/iceoryx2/4KiB", "Arena, 4 KiB", "iceoryx2"],
     ["arena/boost/mixed", "Arena, mixed sizes", "Boost.Interprocess"],
     ["arena/keys/lmdb/600KB", "Get by key", "LMDB"],
-    ["python/get/600KB/lmdb-one-transaction", "Get an array in Python", "lmdb"],
 ];
+const JOBS: usize = 5;
+
+/// The names of the rows that the chart needs.
+pub fn rows() -> Vec<String> {
+    BARS.iter().map(|bar| bar[0].to_owned()).collect()
+}
 
 const LINE: usize = 26;
 const TOP: usize = 44;
@@ -29,7 +37,7 @@ fn x(ratio: f64) -> f64 {
 
 /// The chart as SVG. It has a background of its own, to be read on light and dark pages.
 pub fn draw(rows: &[Value]) -> Result<String> {
-    let bottom = TOP + BARS.len() * LINE;
+    let bottom = TOP + (BARS.len() + 2) * LINE;
     let mut parts = vec![
         format!(
             r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 790 {}" font-family="sans-serif" font-size="14" fill="#222">"##,
@@ -43,11 +51,16 @@ pub fn draw(rows: &[Value]) -> Result<String> {
         parts.push(format!(r#"<path d="M{x} {TOP}V{bottom}" stroke="{colour}"/>"#));
         parts.push(format!(r#"<text x="{x}" y="{y}" text-anchor="middle">{ratio}×</text>"#));
     }
+    for (line, heading) in [(0, "Whole jobs"), (JOBS + 1, "Single calls")] {
+        let y = TOP + line * LINE + 18;
+        parts.push(format!(r#"<text x="12" y="{y}" font-weight="bold">{heading}</text>"#));
+    }
     for (index, [name, work, peer]) in BARS.iter().enumerate() {
         let row = rows.iter().find(|row| row["name"] == *name);
         let ratio = row.and_then(|row| row["result"].as_f64());
         let ratio = ratio.with_context(|| format!("the chart needs the row {name}"))?;
-        let (top, one, end) = (TOP + index * LINE + 4, x(1.0), x(ratio));
+        let line = index + 1 + usize::from(index >= JOBS);
+        let (top, one, end) = (TOP + line * LINE + 4, x(1.0), x(ratio));
         let colour = if ratio >= 1.0 { "#2b6cb0" } else { "#c05621" };
         let (y, label_x, label) = (top + 14, end.max(one) + 6.0, rounded(ratio));
         parts.extend([
@@ -71,7 +84,7 @@ mod tests {
         let mut rows = Vec::from_iter(BARS.iter().map(|bar| json!({"name": bar[0], "result": 10})));
         rows[0]["result"] = 0.1.into();
         let chart = draw(&rows).unwrap();
-        assert!(chart.contains("M540 48H460v18") && chart.contains("M540 74H620v18"), "{chart}");
+        assert!(chart.contains("M540 74H460v18") && chart.contains("M540 100H620v18"), "{chart}");
         assert!(draw(&rows[1..]).unwrap_err().to_string().contains(BARS[0][0]));
     }
 }

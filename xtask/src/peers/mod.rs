@@ -34,7 +34,7 @@ pub struct Args {
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
-    /// Also draw the headline rows into this SVG file
+    /// Measure only the headline rows, and draw them into this SVG file
     #[arg(long, value_name = "FILE", conflicts_with = "filters")]
     chart: Option<PathBuf>,
     /// Measure only the rows whose names contain one of these. One that starts with a family's
@@ -46,9 +46,10 @@ pub struct Args {
 /// Fails if a row could not be measured. A missed target is a result, not a failure.
 pub fn main(args: &Args) -> Result<ExitCode> {
     let mut bench = Bench { json: args.json, filters: Vec::new(), rows: Vec::new() };
+    let filters = if args.chart.is_some() { chart::rows() } else { args.filters.clone() };
     for (family, measure) in FAMILIES {
-        bench.filters = args.filters.iter().filter(|f| concerns(f, family)).cloned().collect();
-        if args.filters.is_empty() || !bench.filters.is_empty() {
+        bench.filters = filters.iter().filter(|f| concerns(f, family)).cloned().collect();
+        if filters.is_empty() || !bench.filters.is_empty() {
             measure(&mut bench).unwrap_or_else(|error| {
                 bench.add(json!({ "name": family, "error": format!("{error:#}") }));
             });
