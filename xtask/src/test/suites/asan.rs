@@ -46,6 +46,7 @@ const LEFT_OUT: &[LeftOut] = &[
     LeftOut::Cannot(&["soak::"], "freed memory stays resident, which it takes for a leak"),
     // Forks are slow, and the sanitizer sees nothing of what happens inside an arena.
     LeftOut::Slow(&[
+        "crash_tests::makers::",
         "crash_tests::scenes::",
         "crash_tests::stops::at_every_write",
         "clients::four_thousand_and_ninety_six_clients_fit",
@@ -56,6 +57,7 @@ const LEFT_OUT: &[LeftOut] = &[
         "eviction::a_client_that_loses_a_free_run",
         "eviction::the_index_makes_way",
         "eviction::the_least_recently_used_go_first",
+        "eviction::with_one_value_unread",
         "keys::the_index_grows_under_readers",
         "kills::",
         "limits::a_million_regions_work",

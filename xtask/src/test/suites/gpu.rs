@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::gpu::{self, Toolkit};
+use crate::host;
 use crate::test::Run;
 
 pub fn all(run: &mut Run) -> Result<()> {
@@ -24,12 +25,15 @@ pub fn all(run: &mut Run) -> Result<()> {
     let fakes = folder.path().join("fakes");
     gpu::build_fakes(&fakes)?;
     toolkit.bundle_without_wheels(folder.path())?;
-    let mut script = Command::new("sh");
-    script.arg(folder.path().join("run.sh")).arg("--driver-only");
-    script.env("LD_LIBRARY_PATH", &fakes).env_remove("CUDA_VISIBLE_DEVICES");
-    run.tests("the bundle, on the simulated driver", &mut script);
+    let script = || {
+        let mut script = Command::new("sh");
+        script.arg(folder.path().join("run.sh")).arg("--driver-only");
+        script.env("LD_LIBRARY_PATH", &fakes).env_remove("CUDA_VISIBLE_DEVICES");
+        script
+    };
+    run.tests("the bundle, on the simulated driver", &mut script());
     run.check(|| {
-        let output = script.env("CUDA_VISIBLE_DEVICES", "").output()?;
+        let output = host::finish(script().env("CUDA_VISIBLE_DEVICES", ""))?;
         let said = String::from_utf8_lossy(&output.stderr);
         let is_clear = said.starts_with("Nothing was tested: CUDA finds no GPU");
         ensure!(is_clear && !output.status.success(), "without a GPU, the bundle says: {said}");
