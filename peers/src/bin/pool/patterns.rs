@@ -35,7 +35,7 @@ pub fn bursts(source: &impl Source, size: usize, threads: usize) -> Side<'_> {
         let mut held = Vec::with_capacity(BURST);
         move |count: usize| {
             for _ in 0..count.div_ceil(BURST) {
-                held.extend((0..BURST).map(|_| get(source, size)));
+                held.extend((0..BURST).map(move |_| get(source, size)));
                 held.clear();
             }
             count.next_multiple_of(BURST)
