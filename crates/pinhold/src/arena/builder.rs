@@ -2,12 +2,11 @@
 
 use std::fmt;
 use std::fs::File;
-use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsFd;
 use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::disk::{self, DiskOptions};
 use super::file::{
@@ -23,7 +22,7 @@ use super::shared::Segment;
 use crate::memory::placement;
 use crate::runtime::callback::Hush;
 use crate::settings::folder;
-use crate::sys::{page_size, shm, status_field};
+use crate::sys::{page_size, random_id, shm, status_field};
 use crate::{ByteSize, Error, ErrorKind, Result};
 
 /// Sub-pools start on a multiple of this, so that one file suits every usual page size.
@@ -468,7 +467,7 @@ impl ArenaBuilder {
         let millis =
             |time: Duration| time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
         let mut geometry = Geometry {
-            id: RandomState::new().hash_one((SystemTime::now(), std::process::id())),
+            id: random_id(),
             flags: flag_if(self.when_full == WhenFull::Evict, flag::EVICT)
                 | flag_if(self.temporary && self.name.is_some(), flag::TEMPORARY)
                 | flag_if(huge_page.is_some(), flag::HUGE_PAGES)

@@ -4,17 +4,17 @@
 //! process's death or `exec`, gives none to a forked child, and shows it in every PID namespace.
 
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Seek};
 use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::format::{Illegible, ProcessMetrics};
 use crate::sys::descriptor::{identity, past_streams};
 use crate::sys::shm::{self, ByteLock, Space};
+use crate::sys::{random_id, user};
 
 const PREFIX: &str = "pinhold-metrics.";
 /// The byte that a process keeps locked.
@@ -23,16 +23,6 @@ const LIFE: u64 = 0;
 const LONGEST: u64 = 64 << 20;
 /// How often a reader tries a file that may be in the middle of a write.
 const TRIES: usize = 20;
-
-/// A number that no other thread or process draws. A forked child has its parent's hash keys.
-pub(super) fn random() -> u64 {
-    RandomState::new().hash_one((SystemTime::now(), std::process::id()))
-}
-
-fn user() -> u32 {
-    // SAFETY: `geteuid` has no preconditions.
-    unsafe { libc::geteuid() }
-}
 
 /// The folder of named arenas, unless that is on hugetlbfs, whose files cannot be written.
 pub(super) fn folder() -> PathBuf {
@@ -55,7 +45,7 @@ pub(super) struct MetricsFile {
 
 impl MetricsFile {
     pub(super) fn create(folder: &Path) -> io::Result<Self> {
-        let path = folder.join(format!("{PREFIX}{:016x}", random()));
+        let path = folder.join(format!("{PREFIX}{:016x}", random_id()));
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
         let file = past_streams(file)?;
         let identity = file.metadata().map(|it| (it.dev(), it.ino()))?;

@@ -11,6 +11,7 @@ use super::format::{Figure, ProcessMetrics, SubjectMetrics};
 use crate::runtime::callback::{Hush, say};
 use crate::runtime::fork::{Generation, PerProcess};
 use crate::runtime::{background, last_thread};
+use crate::sys::random_id;
 use crate::sys::sync::lock;
 
 /// Gives the statistics. It takes no lock, and runs none of the program's code.
@@ -40,7 +41,7 @@ impl Publication {
     /// A failure is only logged, because the program works as well without being seen.
     pub(super) fn new(kind: &str, name: &str, sampler: Sampler) -> Self {
         background::stay_loaded();
-        let (kind, name, id) = (kind.into(), name.into(), file::random());
+        let (kind, name, id) = (kind.into(), name.into(), random_id());
         let subject = SubjectMetrics { kind, id, name, figures: Vec::new() };
         let _hush = Hush::new();
         let mut publisher = lock(PUBLISHER.get());

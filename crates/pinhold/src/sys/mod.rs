@@ -12,8 +12,21 @@ pub(crate) mod uffd;
 pub(crate) mod version;
 pub(crate) mod vma;
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::SystemTime;
+
+/// The effective user's id.
+pub(crate) fn user() -> u32 {
+    // SAFETY: `geteuid` has no preconditions.
+    unsafe { libc::geteuid() }
+}
+
+/// A number that no other thread or process draws. A forked child has its parent's hash keys.
+pub(crate) fn random_id() -> u64 {
+    RandomState::new().hash_one((SystemTime::now(), std::process::id()))
+}
 
 /// The size of a page, in bytes.
 pub(crate) fn page_size() -> usize {

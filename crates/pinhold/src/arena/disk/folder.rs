@@ -134,8 +134,7 @@ impl DiskFolder {
         is_marker: bool,
     ) -> Result<()> {
         let metadata = file.metadata().map_err(|cause| self.trouble("use", &cause))?;
-        // SAFETY: `geteuid` has no preconditions.
-        let (owner, me) = (metadata.uid(), unsafe { libc::geteuid() });
+        let (owner, me) = (metadata.uid(), crate::sys::user());
         // Any client of a shared arena makes segments.
         if owner != me && Some(owner) != trusted && (is_marker || mode & 0o022 == 0) {
             let why = format!(

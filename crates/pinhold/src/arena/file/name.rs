@@ -96,8 +96,7 @@ impl Name {
 
     /// Anyone may put a file in a folder such as /dev/shm, so only some are trusted.
     fn vet(&self, metadata: &fs::Metadata, verb: &str, trusted: Option<u32>) -> Result<()> {
-        // SAFETY: `geteuid` has no preconditions.
-        let (owner, me) = (metadata.uid(), unsafe { libc::geteuid() });
+        let (owner, me) = (metadata.uid(), crate::sys::user());
         let (kind, why) = if metadata.is_symlink() {
             (ErrorKind::InvalidInput, "it is a symbolic link. Choose another name.".into())
         } else if !metadata.is_file() {
