@@ -32,11 +32,17 @@ pub(crate) fn as_the_program(name: &CStr, work: impl FnOnce()) {
 /// Keeps `dlclose` from unmapping the library that this code is in. The first call waits for the
 /// loader, so its caller holds nothing that a library's constructor could want.
 pub(crate) fn stay_loaded() {
-    // SAFETY: zeroes are a `Dl_info`, and with `RTLD_NOLOAD` no code runs. In the program itself
-    // `dlopen` finds nothing, and has nothing to do; that error is not the program's to see.
+    // SAFETY: zeroes are a `Dl_info`, and with `RTLD_NOLOAD` no code runs. An error is not the
+    // program's to see.
     static DONE: PerProcess<()> = PerProcess::with(|| unsafe {
-        let mut own: libc::Dl_info = mem::zeroed();
-        if libc::dladdr(stay_loaded as *const c_void, &mut own) != 0 {
+        let [mut own, mut program]: [libc::Dl_info; 2] = mem::zeroed();
+        let headers = ptr::without_provenance(libc::getauxval(libc::AT_PHDR) as usize);
+        libc::dladdr(headers, &mut program);
+        // The program itself stays anyway. `dlopen` would search for a library of its name, which
+        // a fork by another thread must not interrupt.
+        if libc::dladdr(stay_loaded as *const c_void, &mut own) != 0
+            && own.dli_fbase != program.dli_fbase
+        {
             libc::dlopen(own.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE);
             libc::dlerror();
         }

@@ -1,9 +1,11 @@
 //! No deadlock and no stall. A test that hangs is ended by an alarm.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Barrier, Mutex, mpsc};
-use std::{hint, io, slice, thread};
+use std::{env, hint, io, slice, thread};
 
 use pinhold::Cache;
 use pinhold_testkit::{Call, Fake, alone_with_alarm, in_child, restrict_memlock};
@@ -103,6 +105,21 @@ fn caches_come_and_go_while_others_allocate_and_fork() {
             });
         }
     });
+}
+
+/// If a fork interrupts the loader's search for a library, the child crashes in its own next one.
+#[test]
+fn a_cache_makes_the_loader_search_for_nothing() {
+    if env::var_os("LD_DEBUG").is_some() {
+        return churn(&fake_cache().1);
+    }
+    let mut again = Command::new("/proc/self/exe");
+    again.arg0("found-in-path").args([thread::current().name().unwrap(), "--exact"]);
+    let output = again.env("LD_DEBUG", "libs").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{output:?}");
+    let trace = String::from_utf8_lossy(&output.stderr);
+    let (_, running) = trace.split_once("transferring control").expect("the loader traces");
+    assert!(!running.contains("find library="), "{running}");
 }
 
 #[test]
