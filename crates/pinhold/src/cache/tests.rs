@@ -38,3 +38,17 @@ fn remote_entries_on_one_page_lengthen_no_chain() {
         assert!(domain.core.exact.longest_chain() < 16);
     }
 }
+
+#[test]
+fn an_outdated_link_never_leads_to_another_domains_region() {
+    let [one, other] = [(); 2].map(|()| Domain::builder(Nothing).build().unwrap());
+    let record_in = |domain: &Domain<Nothing>| {
+        let registered = domain.register(vec![0; 100]).unwrap();
+        let range = registered.as_ptr_range();
+        let region = domain.core.table.first_covering(&(range.start.addr()..range.end.addr()));
+        std::ptr::from_ref(region.unwrap())
+    };
+    let first = record_in(&one);
+    assert_ne!(record_in(&other), first);
+    assert_eq!(record_in(&one), first);
+}

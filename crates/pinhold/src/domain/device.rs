@@ -12,6 +12,7 @@ use super::budget::{Account, Budget, Charge, Need, RAISE_MEMLOCK, Tenant};
 use super::erased::{AnyRegistrar, ErasedKey};
 use super::grants::Grants;
 use super::queue::Arrival;
+use super::spares::Spares;
 use crate::memory::limits;
 use crate::registrar::{LeftRegistered, Limits, Unmarker, in_own_words};
 use crate::runtime::callback::{Hush, caught, say, when_unlocked};
@@ -120,6 +121,7 @@ pub(crate) struct Device {
     number: usize,
     pub(crate) grants: Grants,
     pub(super) counts: DeviceCounts,
+    pub(super) spares: Spares,
     registrar: ManuallyDrop<Box<dyn AnyRegistrar>>,
     unmarker: Option<Unmarker>,
     /// Regions that ended on a thread that may not call the registrar.
@@ -151,6 +153,7 @@ impl Device {
             name,
             grants: Grants::new(&limits),
             counts: DeviceCounts::default(),
+            spares: Spares::new(),
             registrar: ManuallyDrop::new(Box::new(registrar)),
             unmarker: limits.may_use_verbs.then(Unmarker::new).flatten(),
             deferred: Mutex::default(),

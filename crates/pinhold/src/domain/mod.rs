@@ -15,6 +15,7 @@ mod region;
 mod registration;
 mod segments;
 mod share;
+mod spares;
 mod table;
 
 pub(crate) use self::core::{DomainCore, checked_range};

@@ -9,16 +9,15 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::{ptr, slice};
 
 use super::device::{Device, Pinned};
 use super::erased::ErasedKey;
 use crate::memory::hazard::{FIRST_OWN_FLAG, Life};
 use crate::memory::placement::huge_pages;
-use crate::runtime::fork::PerProcess;
 use crate::sys::map::Mapping;
-use crate::sys::sync::{atomic, lock};
+use crate::sys::sync::atomic;
 use crate::witness::{Seal, Uncached, Witness};
 use crate::{Access, Result};
 
@@ -124,45 +123,29 @@ struct Sheet {
 
 const _: () = assert!(cfg!(loom) || size_of::<Region>() == 64 && size_of::<Sheet>() == 4096);
 
-#[derive(Default)]
-struct SpareRegions {
-    regions: Vec<&'static Region>,
-    /// The bytes of all sheets so far.
-    mapped: usize,
+/// Maps more regions. Once there are many, further ones lie in huge pages, so that a hit on any of
+/// them is less likely to wait for the page tables.
+fn add_sheets(addresses: &mut Vec<usize>) {
+    /// The bytes of all sheets so far. Relaxed: it only chooses the size of pages.
+    static MAPPED: AtomicUsize = AtomicUsize::new(0);
+    let (small, huge) = (Layout::new::<[Sheet; 16]>(), huge_pages());
+    let pages = (huge.transparent && MAPPED.load(Relaxed) >= huge.size)
+        .then(|| Mapping::transparent_huge(huge.size, huge.size).ok())
+        .flatten()
+        .or_else(|| Mapping::anonymous(small.size()).ok())
+        .unwrap_or_else(|| handle_alloc_error(small));
+    // SAFETY: the mapping is leaked, and zeroes are sheets. `body_pointer` needs it exposed.
+    let sheets: &[Sheet] = unsafe {
+        let first = ptr::with_exposed_provenance(pages.start().expose_provenance().get());
+        slice::from_raw_parts(first, pages.len() / size_of::<Sheet>())
+    };
+    MAPPED.fetch_add(pages.len(), Relaxed);
+    std::mem::forget(pages);
+    let regions = sheets.iter().flat_map(|sheet| &sheet.regions);
+    addresses.extend(regions.rev().map(|region| ptr::from_ref(region).addr()));
 }
-
-impl SpareRegions {
-    /// Once there are many regions, further ones lie in huge pages, so that a hit on any of them
-    /// is less likely to wait for the page tables.
-    fn add_sheets(&mut self) {
-        let (small, huge) = (Layout::new::<[Sheet; 16]>(), huge_pages());
-        let pages = (huge.transparent && self.mapped >= huge.size)
-            .then(|| Mapping::transparent_huge(huge.size, huge.size).ok())
-            .flatten()
-            .or_else(|| Mapping::anonymous(small.size()).ok())
-            .unwrap_or_else(|| handle_alloc_error(small));
-        // SAFETY: the mapping is leaked, and zeroes are sheets. `body_pointer` needs it exposed.
-        let sheets: &[Sheet] = unsafe {
-            let first = ptr::with_exposed_provenance(pages.start().expose_provenance().get());
-            slice::from_raw_parts(first, pages.len() / size_of::<Sheet>())
-        };
-        self.mapped += pages.len();
-        std::mem::forget(pages);
-        self.regions.extend(sheets.iter().flat_map(|sheet| &sheet.regions).rev());
-    }
-}
-
-static SPARE: PerProcess<Mutex<SpareRegions>> = PerProcess::new();
 
 impl Region {
-    fn take_spare() -> &'static Self {
-        let mut spare = lock(SPARE.get());
-        if spare.regions.is_empty() {
-            spare.add_sheets();
-        }
-        spare.regions.pop().expect("it was just filled")
-    }
-
     fn body_pointer(&self) -> &AtomicPtr<Body> {
         let address = ptr::from_ref(self).addr();
         let offset = address % align_of::<Sheet>();
@@ -173,7 +156,9 @@ impl Region {
 
     /// Starts a region's life, with one share that the caller must own.
     pub(super) fn begin(body: Body, scope: u64) -> &'static Self {
-        let region = Self::take_spare();
+        // SAFETY: spares are addresses from `add_sheets`, which has exposed and leaked them.
+        let region: &Self =
+            unsafe { &*ptr::with_exposed_provenance(body.device.spares.take(add_sheets)) };
         let Pinned { start, len, access, .. } = body.pinned;
         let (mut flags, seal) = match body.witness.as_ref() {
             Some(&Witness::Tracked(seal)) => (0, seal),
@@ -277,7 +262,7 @@ impl Region {
             self.key.move_back(&mut body.pinned.key);
             *body
         };
-        lock(SPARE.get()).regions.push(self);
+        device.spares.give(ptr::from_ref(self).addr());
         device.unpin(pinned)
     }
 }
