@@ -63,7 +63,9 @@ pub use domain::{
 };
 pub use error::{Error, ErrorKind, Rejected, Result};
 pub use memory::placement::HugePages;
-pub use pool::{Buffer, ClassStats, Outstanding, Pool, PoolBuilder, PoolStats, Slice, VecBuffer};
+pub use pool::{
+    Buffer, ClassStats, Outstanding, Pool, PoolBuilder, PoolStats, Slice, Stash, VecBuffer,
+};
 pub use registrar::{Access, Registrar};
 pub use settings::Setting;
 pub use size::ByteSize;

@@ -186,6 +186,7 @@ impl Budget {
         Arc::as_ptr(&self.0).addr()
     }
 
+    #[inline]
     pub(crate) fn queue(&self) -> &Queue {
         &self.0.queue
     }

@@ -139,6 +139,7 @@ impl Queue {
     }
 
     /// Whether any request seems to wait.
+    #[inline]
     pub(crate) fn is_occupied(&self) -> bool {
         self.occupied.load(Relaxed)
     }

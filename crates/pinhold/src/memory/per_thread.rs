@@ -119,7 +119,19 @@ impl<T> TaggedRow<T> {
     #[inline(always)]
     pub(crate) unsafe fn parts<'a>(self) -> (&'a Row<T>, u8) {
         // SAFETY: rows are aligned to 256 bytes, so that is the row's address again.
-        (unsafe { &*self.0.as_ptr().map_addr(|it| it & !0xff) }, self.0.addr().get() as u8)
+        (unsafe { &*self.0.as_ptr().map_addr(|it| it & !0xff) }, self.tag())
+    }
+
+    #[inline(always)]
+    pub(crate) fn tag(self) -> u8 {
+        self.0.addr().get() as u8
+    }
+}
+
+impl<T> PartialEq for TaggedRow<T> {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
     }
 }
 

@@ -33,11 +33,25 @@ impl<R: Registrar> Buffer<R> {
     /// The lease is the caller's, from a pool whose registrar is an `R`, with room for `len`.
     #[inline(always)]
     pub(super) unsafe fn new(lease: Lease, len: usize) -> Self {
-        Self { start: lease.id.start(), len, lease, _registrar: PhantomData }
+        // SAFETY: the caller keeps the same contract.
+        unsafe { Self::at(lease.id.start(), lease, len) }
+    }
+
+    /// # Safety
+    ///
+    /// As for `new`, and the lease's buffer begins at `start`.
+    #[inline(always)]
+    pub(super) unsafe fn at(start: NonNull<u8>, lease: Lease, len: usize) -> Self {
+        Self { start, len, lease, _registrar: PhantomData }
     }
 
     pub(super) fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    #[inline(always)]
+    pub(super) fn lease(&self) -> Lease {
+        self.lease
     }
 
     /// The key of the region that the buffer lies in.

@@ -9,13 +9,15 @@ use super::stack::{Stack, ThreadStacks};
 use super::stock::{Bin, Stock};
 use crate::memory::per_thread::{Current, TaggedRow};
 
+/// The row of `Stock::threads` for a buffer's node, and the buffer's class. A pointer to the bin
+/// would make a put wait for two more loads.
+pub(super) type Home = TaggedRow<Gate>;
+
 /// A buffer that is out of the pool. Its slab, and so the `Stock`, lives until it is put back.
 #[derive(Clone, Copy)]
 pub(super) struct Lease {
     pub(super) id: BufferId,
-    /// The row of `Stock::threads` for the buffer's node, and the buffer's class. A pointer to the
-    /// bin would make a put wait for two more loads.
-    home: TaggedRow<Gate>,
+    pub(super) home: Home,
 }
 
 impl Stock {
@@ -40,6 +42,12 @@ impl Stock {
         let (_pass, stack) = self.enter(thread, bin).ok_or(())?;
         let id = stack.pop_or_trade(&bin.depot).or_else(|| self.take_one(bin, Shelf::Fresh));
         Ok(id.map(|id| self.lease(id, bin)))
+    }
+
+    /// The home of the class's buffers on the calling thread's node.
+    #[inline]
+    pub(super) fn near_home(&self, class: u8) -> Home {
+        self.threads.near(Current::get()).tagged(class)
     }
 
     pub(super) fn lease(&self, id: BufferId, bin: &Bin) -> Lease {

@@ -6,7 +6,8 @@
 //! To know exactly what is free, a thread locks the pool's *books* and closes all gates.
 //!
 //! The layers, highest first. No file imports from a file that is named before it.
-//! - What callers see: `builder`, `outstanding`, `front`, `bytes`, `vec_buffer`, `buffer`, `stats`.
+//! - What callers see: `builder`, `outstanding`, `stash`, `front`, `bytes`, `vec_buffer`, `buffer`,
+//!   `stats`.
 //! - The slow ways to a buffer: `waiter`, `supply`, `turns`, `backfill`, `gather`, `grow`.
 //! - Buffers that are out, and the hot paths: `lookup`, `lease`.
 //! - The pool's lock and its data: `books`, `invariants`, `stock`.
@@ -37,6 +38,7 @@ mod plan;
 mod retry;
 mod slab;
 mod stack;
+mod stash;
 mod stats;
 mod stock;
 mod supply;
@@ -50,5 +52,6 @@ pub use buffer::{Buffer, Slice};
 pub use builder::PoolBuilder;
 pub use front::Pool;
 pub use outstanding::Outstanding;
+pub use stash::Stash;
 pub use stats::{ClassStats, PoolStats};
 pub use vec_buffer::VecBuffer;

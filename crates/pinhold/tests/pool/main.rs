@@ -16,6 +16,7 @@ mod outstanding;
 mod ownership;
 mod pressure;
 mod reentry;
+mod stash;
 mod stress;
 mod support;
 mod threads;

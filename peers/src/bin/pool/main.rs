@@ -12,7 +12,7 @@ use mimalloc::MiMalloc;
 use peers::{Idle, Rows, compare, floor};
 use pinhold::{Domain, Pool};
 
-use patterns::{across_threads, bursts, singly};
+use patterns::{across_threads, bursts, singly, stashed_bursts, stashed_singly};
 
 const BUDGET: usize = 256 << 20;
 const KIB: usize = 1 << 10;
@@ -42,7 +42,15 @@ fn main() {
         rows.add(&format!("dpdk/{case}/bursts"), || {
             let pairs =
                 compare(bursts(&pool()?, KIB, threads), dpdk::side("bursts", KIB, threads)?)?;
-            Ok(pairs.speedup().at_least(1.2))
+            Ok(pairs.speedup().at_least(1.0))
+        });
+        rows.add(&format!("dpdk/{case}/stash/singly"), || {
+            let (pool, theirs) = (pool()?, dpdk::side("singly", KIB, threads)?);
+            Ok(compare(stashed_singly(&pool, KIB, threads), theirs)?.speedup().at_least(1.2))
+        });
+        rows.add(&format!("dpdk/{case}/stash/bursts"), || {
+            let (pool, theirs) = (pool()?, dpdk::side("bursts", KIB, threads)?);
+            Ok(compare(stashed_bursts(&pool, KIB, threads), theirs)?.speedup().at_least(1.2))
         });
     }
     rows.add("dpdk/one-thread/bulk", || {

@@ -1,6 +1,9 @@
 //! The ways in which buffers are taken and returned. An operation is one `get` and one drop.
 
-use peers::{Side, each, opaque};
+use std::mem::MaybeUninit;
+
+use peers::{Idle, Side, each, opaque};
+use pinhold::{Buffer, Pool, Stash};
 
 use crate::sources::Source;
 
@@ -37,6 +40,49 @@ pub fn bursts(source: &impl Source, size: usize, threads: usize) -> Side<'_> {
             for _ in 0..count.div_ceil(BURST) {
                 held.extend((0..BURST).map(move |_| get(source, size)));
                 held.clear();
+            }
+            count.next_multiple_of(BURST)
+        }
+    })
+}
+
+/// As many as DPDK's largest cache for a core has.
+const STASHED: usize = 512;
+
+#[inline(always)]
+fn get_from(stash: &mut Stash<Idle>) -> Buffer<Idle> {
+    let buffer = stash.get().expect("the budget has room");
+    opaque(buffer.as_ptr().addr());
+    buffer
+}
+
+/// Like [`singly`], through a stash for each thread. Its address is opaque, as that of DPDK's pool
+/// is, so that the compiler cannot join a put and the next get.
+pub fn stashed_singly(pool: &Pool<Idle>, size: usize, threads: usize) -> Side<'_> {
+    Side::new("a stash", threads, move |_| {
+        let mut stash = pool.stash(size, STASHED).expect("the count is within the limit");
+        each(move || {
+            let buffer = get_from(&mut stash);
+            stash.put(buffer);
+            opaque((&raw mut stash).expose_provenance());
+        })
+    })
+}
+
+/// Like [`bursts`], through a stash for each thread, and into an array as on DPDK's side.
+pub fn stashed_bursts(pool: &Pool<Idle>, size: usize, threads: usize) -> Side<'_> {
+    Side::new("a stash", threads, move |_| {
+        let mut stash = pool.stash(size, STASHED).expect("the count is within the limit");
+        move |count: usize| {
+            for _ in 0..count.div_ceil(BURST) {
+                let mut held = [const { MaybeUninit::uninit() }; BURST];
+                for place in &mut held {
+                    place.write(get_from(&mut stash));
+                }
+                for place in &held {
+                    // SAFETY: each place was just filled, and is read once.
+                    stash.put(unsafe { place.assume_init_read() });
+                }
             }
             count.next_multiple_of(BURST)
         }
