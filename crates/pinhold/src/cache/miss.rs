@@ -59,6 +59,8 @@ impl Drop for CacheCore {
         if self.entries.domain.device.made_in.is_current() {
             reaper::withdraw(&self.entries);
             self.entries.flush();
+            // Another thread that is looking for room may have the domain's last reference.
+            self.entries.domain.device.run_deferred();
         } else {
             // The locks may be held for good, by threads that a forked child does not have.
             std::mem::forget(self.entries.clone());

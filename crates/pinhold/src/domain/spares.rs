@@ -3,6 +3,7 @@
 //! A request that follows an outdated link holds whatever region has that record now, for an
 //! instant, and may be its last holder. So a record stays with its domain for as long as that lives.
 //! Otherwise a request in one domain could delay a deregistration in another, and then make it.
+//! Only a hold whose drop outlasts its whole domain can still do that, which is safe.
 
 use std::sync::Mutex;
 

@@ -80,6 +80,8 @@ impl Stock {
             say!(Warn, "{pool} was dropped with {out} of its buffers still out; they stay valid");
         }
         self.end_slabs(idle);
+        // Another thread that is looking for room may have the domain's last reference.
+        self.device().run_deferred();
         self.account.set_reserve(0);
         self.device().budget.queue().end_lists_of(self.id());
     }

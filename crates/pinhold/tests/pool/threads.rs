@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::sync::{Barrier, Mutex, mpsc};
 use std::thread;
 
-use pinhold::{Buffer, Pool};
+use pinhold::registrar::Limits;
+use pinhold::{Buffer, Cache, Pool};
 use pinhold_testkit::{Fake, alone, assert_says, refuse_system_calls};
 
 use crate::support::*;
@@ -164,4 +165,18 @@ fn what_idle_threads_keep_does_not_grow_with_their_number() {
     // On any machine, stacks may keep 32 MiB and one buffer more. The last slab may double that.
     assert!(pinned_after_turns(64, 4 * MIB) <= 2 * 36 * MIB);
     assert!(pinned_after_turns(32, UNIT) >= 32 * UNIT, "small stacks are left alone");
+}
+
+#[test]
+fn dropping_a_pool_or_a_cache_on_the_registrars_thread_ends_what_was_deferred() {
+    let rig = Rig::with_limits(16 * UNIT, Limits::default().on_this_thread_only());
+    let users: [Box<dyn Send>; 2] =
+        [Box::new(rig.pool()), Box::new(Cache::builder(&rig.domain).build().unwrap())];
+    for user in users {
+        let registered = rig.domain.register(vec![0; KIB]).unwrap();
+        on_another_thread(|| drop(registered));
+        assert_eq!(rig.fake.live().len(), 1);
+        drop(user);
+        rig.assert_empty();
+    }
 }
