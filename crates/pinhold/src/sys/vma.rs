@@ -94,6 +94,11 @@ pub(crate) fn all() -> Option<impl Iterator<Item = Vma>> {
     Some(listed_in(BufReader::new(File::open(PATH).ok()?)))
 }
 
+/// Whether a file is mapped whose name starts with `name`.
+pub(crate) fn has_file_named(name: &str) -> bool {
+    std::fs::read(PATH).is_ok_and(|all| String::from_utf8_lossy(&all).contains(&format!("/{name}")))
+}
+
 pub(crate) fn listed_in(text: impl BufRead) -> impl Iterator<Item = Vma> {
     text.split(b'\n').map_while(|line| Vma::parse(&line.ok()?))
 }

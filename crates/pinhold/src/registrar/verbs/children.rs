@@ -41,18 +41,15 @@ pub(crate) struct Unmarker {
 impl Unmarker {
     /// Gives `None` unless this process has an RDMA device open.
     pub(crate) fn new() -> Option<Self> {
+        let [dontfork_range, dofork_range] = library::fork_calls_if_loaded()?;
         let is_device = |entry: fs::DirEntry| {
             fs::read_link(entry.path()).is_ok_and(|file| file.starts_with("/dev/infiniband"))
         };
         let has_device = fs::read_dir("/proc/thread-self/fd").ok()?.flatten().any(is_device);
-        if !has_device || !version::is_at_least(5, 12) {
-            return None;
-        }
-        // Only now is the library sure to be loaded. Otherwise `dlopen` would search for it, and a
-        // child that another thread forks during a search crashes in its own next one.
-        let [dontfork_range, dofork_range] = library::fork_calls_if_loaded()?;
-        watch_forks();
-        Some(Self { dontfork_range, dofork_range })
+        (has_device && version::is_at_least(5, 12)).then(|| {
+            watch_forks();
+            Self { dontfork_range, dofork_range }
+        })
     }
 
     /// Runs `register`, which does not unwind, and undoes its mark before any fork can see it.

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem;
 
 use crate::registrar::{access::Access, failure::loader_error};
+use crate::sys::vma;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const ACCESS_RELAXED_ORDERING: c_uint = 1 << 20;
@@ -59,6 +60,11 @@ const BASE: &CStr = c"IBVERBS_1.1";
 
 /// `ibv_dontfork_range` and `ibv_dofork_range`, if the process has the library already.
 pub(super) fn fork_calls_if_loaded() -> Option<[RangeCall; 2]> {
+    // `dlopen` searches for a library that is not loaded. A child that another thread forks during
+    // the search crashes in its own next one.
+    if !vma::has_file_named(FILE.to_str().ok()?) {
+        return None;
+    }
     // SAFETY: with `RTLD_NOLOAD` no code runs, and both functions have that type. The last call
     // clears an error that the program must not take for its own.
     unsafe {
