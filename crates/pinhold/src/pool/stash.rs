@@ -8,6 +8,7 @@ use super::front::Pool;
 use super::id::BufferId;
 use super::lease::{Home, Lease};
 use super::stock::Stock;
+use crate::memory::per_thread::Current;
 use crate::runtime::fork::Generation;
 use crate::sys::out_of_line;
 use crate::{Budget, Error, Registrar, Result};
@@ -18,6 +19,7 @@ const MOST_KEPT: usize = 1 << 16;
 ///
 /// What it keeps counts as in use, so nobody else can have it. It all goes back to the pool with
 /// [`Stash::clear`], with the stash's drop, and with any put while a request waits on the budget.
+/// Like a clone, it keeps its pool from ending.
 ///
 /// ```
 /// # let domain = pinhold::Domain::builder(pinhold::registrar::Mlock::new()).build()?;
@@ -59,6 +61,7 @@ impl<R: Registrar> Pool<R> {
                 "cannot stash {count} buffers. Give a count of at most {MOST_KEPT}."
             )));
         }
+        Current::refresh(); // This finds the thread's NUMA node.
         let may_keep =
             stock.classes[class].size != 0 && !stock.settings.zeroed && !stock.settings.checked;
         Ok(Stash {

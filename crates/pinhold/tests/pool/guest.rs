@@ -75,6 +75,24 @@ fn the_node_is_bound_and_not_left_to_the_first_touch() {
 
 #[test]
 #[ignore = "needs the guest"]
+fn a_stash_keeps_the_buffers_of_its_threads_node() {
+    let pool = locking(16 * MIB).build().unwrap();
+    on_another_thread(|| {
+        move_to_node(1);
+        let mut stash = pool.stash(KIB, 8).unwrap();
+        stash.put(pool.get(KIB).unwrap());
+        assert_eq!(pool.stats().class_for(KIB).used(), 1);
+        let far = on_another_thread(|| {
+            move_to_node(0);
+            pool.get(KIB).unwrap()
+        });
+        stash.put(far);
+        assert_on(&[stash.get().unwrap(), stash.get().unwrap()], 1);
+    });
+}
+
+#[test]
+#[ignore = "needs the guest"]
 fn a_buffer_freed_on_another_node_goes_home() {
     let pool = locking(64 * MIB).build().unwrap();
     let far = on_another_thread(|| (move_to_node(1), take(&pool, 256, KIB)).1);
