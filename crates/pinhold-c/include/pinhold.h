@@ -779,7 +779,7 @@ typedef struct pinhold_disk_stats {
     uint64_t written_bytes;
     uint64_t damaged;        /* The damaged records that were found. */
     uint64_t uses_io_uring;  /* 0 if this process reads batches on threads. */
-    uint64_t reads_directly; /* 0 if this process reads through the page cache. */
+    uint64_t uses_direct_io; /* 0 if this process reads through the page cache. */
 } pinhold_disk_stats;
 
 /* An arena without a disk gives PINHOLD_NOT_FOUND. */

@@ -37,7 +37,7 @@ unsafe extern "C" fn pinhold_arena_get_disk_stats(
             now.written_bytes(),
             now.damaged(),
             now.uses_io_uring().into(),
-            now.reads_directly().into(),
+            now.uses_direct_io().into(),
         ];
         // SAFETY: the caller keeps the header's rules.
         unsafe { write_stats(stats, &fields) }

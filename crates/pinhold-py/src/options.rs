@@ -132,6 +132,6 @@ pub fn disk_figures<'py>(py: Python<'py>, disk: &DiskStats) -> PyResult<Bound<'p
     figures.set_item("written_bytes", disk.written_bytes())?;
     figures.set_item("damaged", disk.damaged())?;
     figures.set_item("uses_io_uring", disk.uses_io_uring())?;
-    figures.set_item("reads_directly", disk.reads_directly())?;
+    figures.set_item("uses_direct_io", disk.uses_direct_io())?;
     Ok(figures)
 }

@@ -13,7 +13,7 @@ pub(super) fn to_json(arena: &Arena) -> Value {
     let counts = counts(&disk);
     counts.as_object().into_iter().flatten().for_each(|(name, value)| all[name] = value.clone());
     all["uses_io_uring"] = disk.uses_io_uring().into();
-    all["reads_directly"] = disk.reads_directly().into();
+    all["uses_direct_io"] = disk.uses_direct_io().into();
     all
 }
 
@@ -43,7 +43,7 @@ pub(super) fn facts(arena: &Arena) -> Vec<(&'static str, String)> {
             .map(ByteSize::new);
     let batches = if disk.uses_io_uring() { "io_uring" } else { "threads (io_uring is refused)" };
     let cache =
-        if disk.reads_directly() { "O_DIRECT" } else { "the page cache (O_DIRECT is refused)" };
+        if disk.uses_direct_io() { "O_DIRECT" } else { "the page cache (O_DIRECT is refused)" };
     vec![
         ("disk", format!("{folder:?}, {used} of {size}")),
         ("records", format!("{live} of {capacity}; {} damaged", disk.damaged())),

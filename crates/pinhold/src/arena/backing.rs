@@ -89,6 +89,6 @@ snapshot! {
         /// Whether this process reads batches through io_uring. If not, it uses threads.
         uses_io_uring: bool,
         /// Whether this process reads with `O_DIRECT`. If not, it reads through the page cache.
-        reads_directly: bool,
+        uses_direct_io: bool,
     }
 }

@@ -11,7 +11,7 @@ impl Catalog<'_> {
         (log.keys.get() as usize, log.evictions.get())
     }
 
-    pub(super) fn stats(&self, (uses_io_uring, reads_directly): (bool, bool)) -> DiskStats {
+    pub(super) fn stats(&self, (uses_io_uring, uses_direct_io): (bool, bool)) -> DiskStats {
         let (log, traffic) = (&self.annex.header.log, &self.annex.header.traffic);
         let active = self.annex.slots.get((log.active.get() as usize).wrapping_sub(1));
         let end = active.map_or(0, |about| about.end.get() as usize);
@@ -29,7 +29,7 @@ impl Catalog<'_> {
             written_bytes: log.written.get(),
             damaged: traffic.damaged.get(),
             uses_io_uring,
-            reads_directly,
+            uses_direct_io,
         }
     }
 }

@@ -53,7 +53,7 @@ fn in_the_guest_a_file_system_without_direct_reads_is_reported() {
     alone(|| {
         logged();
         // Before Linux 6.6, tmpfs refuses `O_DIRECT`.
-        assert!(!assert_reads_all(&in_shm(8 * MIB, 16 * MIB).1).reads_directly());
+        assert!(!assert_reads_all(&in_shm(8 * MIB, 16 * MIB).1).uses_direct_io());
         assert_says(&logged(), "refuses O_DIRECT");
     });
 }
