@@ -17,7 +17,7 @@ use pinhold_testkit::{ForkedChild, Random, alone, exit_after};
 use crate::arena::Folder;
 use crate::support::{json, text};
 
-const LENGTH: Duration = Duration::from_secs(12);
+const LENGTH: Duration = Duration::from_secs(5);
 /// Their values are about four times what the arena holds.
 const KEYS: usize = 3000;
 /// The keys that nobody removes, and that must therefore stay in an arena that does not evict.

@@ -94,6 +94,7 @@ pub fn build() -> Result<Command> {
     cargo.args(["", "-cli", "-c", "-hooks"].map(|suffix| format!("--package=pinhold{suffix}")));
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER);
     // What the optimiser takes, the emulator gives back.
+    cargo.env("CARGO_PROFILE_DEV_LTO", "off");
     cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "1").env("CARGO_PROFILE_DEV_DEBUG", "false");
     Ok(cargo)
 }
