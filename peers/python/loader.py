@@ -131,6 +131,15 @@ class LmdbImages:
         return image.view(IMAGE_SHAPE), index % 1000
 
 
+def touch_every_page(batch: Any) -> int:
+    tensors = batch.values() if isinstance(batch, dict) else batch
+    return sum(int(each.view(-1)[:: PAGE // each.element_size()].sum()) for each in tensors)
+
+
+def read_every_byte(batch: Any) -> int:
+    return sum(int(each.view(-1).view(torch.int64).sum()) for each in batch)
+
+
 @dataclass
 class Side:
     """`way` is "torch" or "pinhold", perhaps followed by "cached" or "by batches"."""
@@ -138,6 +147,7 @@ class Side:
     way: str
     data: Callable[[Path], Any]
     workers: tuple[int, ...]
+    consume: Callable[[Any], int] = touch_every_page
 
     def loaders(self, folder: Path, batch_size: int, order: Any) -> Iterator[Any]:
         dataset = self.data(folder)
@@ -151,11 +161,6 @@ class Side:
         for count in sorted(self.workers, reverse=True):
             forked = {"persistent_workers": True, "multiprocessing_context": "fork"}
             yield kind(dataset, num_workers=count, **options, **(forked if count else {}))
-
-
-def touch_every_page(batch: Any) -> int:
-    tensors = batch.values() if isinstance(batch, dict) else batch
-    return sum(int(each.view(-1)[:: PAGE // each.element_size()].sum()) for each in tensors)
 
 
 def memory(data: Path | None) -> float:
@@ -184,7 +189,7 @@ def serve(side: Side, folder: Path, batch_size: int, is_first: bool, parent: Con
     def epoch(loader: Any, seed: int) -> tuple[float, int]:
         order.manual_seed(seed)
         began = time.perf_counter()
-        checksum = sum(map(touch_every_page, loader))
+        checksum = sum(map(side.consume, loader))
         return (time.perf_counter() - began) / len(loader) * 1000, checksum
 
     def settled_time(loader: Any) -> float:
@@ -277,6 +282,14 @@ def first_epoch(
     return Case(ours, theirs, batch_size, "the same loader with no cache", target, is_first=True)
 
 
+def every_byte(workers: tuple[int], against: str) -> Case:
+    """This consumer also pays for the bytes that the loader has not left in the CPU's caches."""
+    ours, theirs = (
+        Side(way, Images, workers, read_every_byte) for way in ("pinhold cached", "torch")
+    )
+    return Case(ours, theirs, 64, against)
+
+
 def cases() -> dict[str, Case]:
     two, none, best = (2,), (0,), (0, 2)
     memmap = f"torch {torch.__version__} on a memmap"
@@ -288,6 +301,8 @@ def cases() -> dict[str, Case]:
             Side("pinhold cached", Images, two), Side("torch", Images, two), 64, memmap, 6
         ),
         "images-64/no-workers": Case(images, Side("torch", Images, none), 64, memmap, 1),
+        "images-64/every-byte/two-workers": every_byte(two, memmap),
+        "images-64/every-byte/no-workers": every_byte(none, memmap),
         "images-64/lmdb": Case(images, Side("torch", LmdbImages, best), 64, database),
         "images-256/memmap": Case(images, Side("torch", Images, best), 256, memmap, 3),
         "images-256/lmdb": Case(images, Side("torch", LmdbImages, best), 256, database),

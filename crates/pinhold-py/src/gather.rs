@@ -14,18 +14,24 @@ use crate::memory::{copying, lock};
 use crate::prefetch::Prefetch;
 use crate::samples::SampleKeys;
 use crate::team::Team;
-use crate::{reading, value};
+use crate::{reading, stream, value};
 
 /// Copying less than this takes about as long as starting a thread.
 const BYTES_PER_THREAD: usize = 2 << 20;
 /// More threads than this find no more memory bandwidth.
 const MAX_THREADS: usize = 8;
+/// A batch this large outgrows a core's own caches, so it is written past them. Its rows must be
+/// long enough for that to pay.
+const STREAMED_BATCH: usize = 8 << 20;
+const STREAMED_ROW: usize = 16 << 10;
 /// So many bytes of a row are prefetched, so many rows before it is copied.
 const SHORT_ROW: usize = 2048;
 const ROWS_AHEAD: usize = 3;
 const LINE: usize = 64;
 /// A frame's header and a typical pickle take this many bytes.
 const HEAD_LEN: usize = 4 * LINE;
+
+type RowCopy = fn(&[u8], &mut [u8]);
 
 /// Views of several pickled values.
 #[pyclass(frozen, module = "pinhold._native")]
@@ -118,9 +124,13 @@ fn fill(sources: &[&[u8]], target: &Bound<'_, PyAny>, threads: usize) -> PyResul
     // SAFETY: the buffer is writable, contiguous and this long, and is held until the copy has
     // ended. The caller has just made it, so nothing else refers to its bytes.
     let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.buf_ptr().cast(), len) };
+    let copy: RowCopy = match len >= STREAMED_BATCH && row_len >= STREAMED_ROW {
+        true => stream::copy,
+        false => |source, row| row.copy_from_slice(source),
+    };
     copying(target.py(), len, || match threads.min(len / BYTES_PER_THREAD).min(MAX_THREADS) {
-        0 | 1 => copy_rows(sources, bytes),
-        useful => share_rows(sources, bytes, Team { size: threads, useful }),
+        0 | 1 => copy_rows(sources, bytes, copy),
+        useful => share_rows(sources, bytes, copy, Team { size: threads, useful }),
     });
     Ok(())
 }
@@ -143,19 +153,19 @@ fn prefetch(bytes: &[u8], len: usize) {
 }
 
 /// The CPU's own prefetcher learns too late where a short row is.
-fn copy_rows(sources: &[&[u8]], target: &mut [u8]) {
+fn copy_rows(sources: &[&[u8]], target: &mut [u8], copy: RowCopy) {
     for (at, (row, source)) in target.chunks_exact_mut(sources[0].len()).zip(sources).enumerate() {
         if let Some(later) = sources.get(at + ROWS_AHEAD) {
             prefetch(later, SHORT_ROW);
         }
-        row.copy_from_slice(source);
+        copy(source, row);
     }
 }
 
 /// Each thread takes the next row when it is ready, so one that starts late delays nothing.
-fn share_rows(sources: &[&[u8]], target: &mut [u8], team: Team) {
+fn share_rows(sources: &[&[u8]], target: &mut [u8], copy: RowCopy, team: Team) {
     let rows = Mutex::new(target.chunks_exact_mut(sources[0].len()).zip(sources));
     let next = || lock(&rows).next();
-    let work = || std::iter::from_fn(next).for_each(|(row, source)| row.copy_from_slice(source));
+    let work = || std::iter::from_fn(next).for_each(|(row, source)| copy(source, row));
     team.run(&work);
 }

@@ -4,6 +4,7 @@
 mod error;
 mod foreign;
 mod memory;
+mod stream;
 mod team;
 
 mod array;
