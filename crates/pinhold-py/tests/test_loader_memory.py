@@ -168,14 +168,17 @@ def test_large_batches_share_torchs_threads_and_a_forked_child_does_without():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_batches_that_are_written_past_the_caches_have_every_byte(workers):
+def test_batches_that_are_written_past_the_caches_have_every_byte(workers, monkeypatch):
     # With an odd length, the rows of one batch start at every offset in a cache line.
-    rows = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (128, 70_001), np.uint8))
-    dataset = data.TensorDataset(rows)
-    cached = pinhold.CachedDataset(dataset, pinhold.Arena(size="32MiB"), check=False)
-    for source in (dataset, cached, cached):
-        [[batch]] = pinhold.DataLoader(source, len(rows), num_workers=workers)
-        assert torch.equal(batch, rows)
+    rows = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (256, 70_001), np.uint8))
+    cached = pinhold.CachedDataset(
+        data.TensorDataset(rows), pinhold.Arena(size="32MiB"), check=False
+    )
+    loader = pinhold.DataLoader(cached, 128, num_workers=workers)
+    assert torch.equal(torch.cat([batch for [batch] in loader]), rows)
+    # Without this function, the second epoch can only gather.
+    monkeypatch.delattr("pinhold._loader._load")
+    assert torch.equal(torch.cat([batch for [batch] in loader]), rows)
 
 
 def test_a_batch_can_be_the_dataset_of_forked_workers():
