@@ -11,13 +11,13 @@ use crate::memory::per_thread::{Current, TaggedRow};
 
 /// The row of `Stock::threads` for a buffer's node, and the buffer's class. A pointer to the bin
 /// would make a put wait for two more loads.
-pub(super) type Home = TaggedRow<Gate>;
+pub(super) type HomeRow = TaggedRow<Gate>;
 
 /// A buffer that is out of the pool. Its slab, and so the `Stock`, lives until it is put back.
 #[derive(Clone, Copy)]
 pub(super) struct Lease {
     pub(super) id: BufferId,
-    pub(super) home: Home,
+    pub(super) home: HomeRow,
 }
 
 impl Stock {
@@ -46,7 +46,7 @@ impl Stock {
 
     /// The home of the class's buffers on the calling thread's node.
     #[inline]
-    pub(super) fn near_home(&self, class: u8) -> Home {
+    pub(super) fn near_home(&self, class: u8) -> HomeRow {
         self.threads.near(Current::get()).tagged(class)
     }
 

@@ -6,7 +6,7 @@ use std::{fmt, mem};
 use super::buffer::Buffer;
 use super::front::Pool;
 use super::id::BufferId;
-use super::lease::{Home, Lease};
+use super::lease::{HomeRow, Lease};
 use super::stock::Stock;
 use crate::memory::per_thread::Current;
 use crate::runtime::fork::Generation;
@@ -36,7 +36,7 @@ const MOST_KEPT: usize = 1 << 16;
 pub struct Stash<R: Registrar> {
     /// The buffers that it keeps, with their addresses. All have `home`. The vector never grows.
     kept: Vec<(BufferId, NonNull<u8>)>,
-    home: Home,
+    home: HomeRow,
     len: usize,
     /// Copies of the domain's, which spare each call the way there.
     made_in: Generation,
