@@ -34,6 +34,7 @@ const LEFT_OUT: &[LeftOut] = &[
     ),
     // Forks, changes of mappings and switches between threads are slow to emulate.
     LeftOut::Slow(&[
+        "crash_tests::makers::",
         "crash_tests::scenes::",
         "crash_tests::stops::at_every_write",
         "arena::stores_gets_lists_and_deletes_values",

@@ -46,6 +46,7 @@ const LEFT_OUT: &[LeftOut] = &[
     LeftOut::Cannot(&["soak::"], "freed memory stays resident, which it takes for a leak"),
     // Forks are slow, and the sanitizer sees nothing of what happens inside an arena.
     LeftOut::Slow(&[
+        "crash_tests::forgeries::a_value_that_was_freed_already",
         "crash_tests::makers::",
         "crash_tests::scenes::",
         "crash_tests::stops::at_every_write",
