@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,6 +56,7 @@ class Job:
 
     def __init__(self, steps, errors):
         self.count = FORK.Value("q", lock=False)
+        self.is_hit = FORK.Value("b", lock=False)
         self.process = FORK.Process(target=self.run, args=(steps, errors))
         self.process.start()
         os.setpgid(self.process.pid, self.process.pid)
@@ -65,18 +67,22 @@ class Job:
             for _ in steps:
                 self.count.value += 1
         except Exception as error:
-            # torch reports a killed worker in words, or fails to reach it.
-            if "worker (pid" not in str(error) and not isinstance(error, ConnectionError):
+            # torch reports a killed worker in words. If the worker was passing a descriptor, it
+            # may fail to reach it, or get no answer, as with its own batches.
+            is_lost = "worker (pid" in str(error) or isinstance(error, ConnectionError | EOFError)
+            if not (is_lost and self.is_hit.value):
                 with errors.open("a") as file:
-                    print(repr(error), file=file)
+                    traceback.print_exc(file=file)
 
     def kill_a_worker(self):
         pid = self.process.pid
         with suppress(OSError):
             for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[:1]:
+                self.is_hit.value = True
                 os.kill(int(child), signal.SIGKILL)
 
     def kill(self):
+        self.is_hit.value = True
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.join()
