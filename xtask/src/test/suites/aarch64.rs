@@ -94,8 +94,9 @@ pub fn build() -> Result<Command> {
     cargo.args(["--all-features", "--lib", "--tests"]);
     cargo.args(["", "-cli", "-c", "-hooks"].map(|suffix| format!("--package=pinhold{suffix}")));
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER);
-    // What the optimiser takes, the emulator gives back.
+    // Above level 0, cargo would also optimise across a crate's units, which lengthens the build.
     cargo.env("CARGO_PROFILE_DEV_LTO", "off");
+    // What the optimiser takes, the emulator gives back.
     cargo.env("CARGO_PROFILE_DEV_OPT_LEVEL", "1").env("CARGO_PROFILE_DEV_DEBUG", "false");
     Ok(cargo)
 }
